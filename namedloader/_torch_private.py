@@ -1,0 +1,199 @@
+"""Every use of a private torch API. A new torch release should need changes here only."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch._utils import ExceptionWrapper as ExceptionWrapper
+from torch.utils.data import DataLoader, dataloader
+from torch.utils.data._utils import collate as _collate
+
+T = TypeVar("T")
+
+# ---- tensors ----
+
+TensorBase: Any = torch._C.TensorBase
+subclasses_disabled: Any = torch._C.DisableTorchFunctionSubclass
+subclasses_enabled: Callable[[], bool] = torch._C._is_torch_function_enabled
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+pickled_state: Callable[[Any], Any] = torch._utils._get_obj_state
+PARAMETER_FLAG = "_is_param"
+
+
+def set_pickled_state(tensor: torch.Tensor, state: Any) -> None:
+    if type(tensor).__setstate__ is torch.Tensor.__setstate__:
+        torch._utils._set_obj_state(tensor, state)
+    else:
+        tensor.__setstate__(state)
+
+
+def reduce_without_attributes(tensor: torch.Tensor) -> Any:
+    return tensor._reduce_ex_internal(2)
+
+
+def needs_untyped_storage(dtype: torch.dtype) -> bool:
+    """Whether torch has no storage class for `dtype`, which makes its own pickles unreadable."""
+    return dtype in torch.storage._new_dtypes()
+
+
+# ---- compilers and function transforms ----
+
+
+def run_while_tracing(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """`torch.compiler.assume_constant_result`, without its slow import of Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def allow_in_compiled_graphs(types: list[type]) -> None:
+    """On torch 2.12 and 2.13, AOTAutograd refuses every tensor subclass not on this list."""
+    if "torch._dynamo" not in sys.modules:
+        return
+    from torch._functorch._aot_autograd import runtime_wrappers
+
+    handled = getattr(runtime_wrappers, "HANDLED_TYPES", None)
+    if handled is not None:
+        vars(runtime_wrappers)["HANDLED_TYPES"] = tuple(dict.fromkeys([*handled, *types]))
+
+
+def register_function_alias(alias: Callable[..., Any], original: Callable[..., Any]) -> None:
+    from torch.jit import _builtins
+
+    operator = _builtins._find_builtin(original)
+    if operator is not None:
+        _builtins._register_builtin(alias, operator)
+
+
+def inside_transform() -> bool:
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+def transforms_suspended() -> Any:
+    from torch._functorch.pyfunctorch import temporarily_clear_dynamic_layer_stack
+
+    return temporarily_clear_dynamic_layer_stack()
+
+
+def mapped_dimension(tensor: torch.Tensor) -> tuple[int, int] | None:
+    """The level and hidden position of the dimension that `tensor`'s outermost wrapper maps."""
+    functorch = torch._C._functorch
+    if not functorch.is_batchedtensor(tensor):
+        return None
+    return functorch.maybe_get_level(tensor), functorch.maybe_get_bdim(tensor)
+
+
+# ---- collation ----
+
+collate_functions: dict[Any, Callable[..., Any]] = _collate.default_collate_fn_map
+collate_tensors = _collate.collate_tensor_fn
+collate_arrays = _collate.collate_numpy_array_fn
+collate_strings = _collate.collate_str_fn
+COLLATE_NUMBERS = (
+    _collate.collate_int_fn,
+    _collate.collate_float_fn,
+    _collate.collate_numpy_scalar_fn,
+)
+
+
+def shared_empty(shape: tuple[int, ...], dtype: torch.dtype, nbytes: int) -> torch.Tensor:
+    storage = torch.UntypedStorage._new_shared(nbytes)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+
+
+def collate_tensors_privately(batch: Any, *, collate_fn_map: Any = None) -> Any:
+    """What `default_collate` does with tensors outside a worker."""
+    if batch[0].is_nested or batch[0].layout is not torch.strided:
+        return collate_tensors(batch, collate_fn_map=collate_fn_map)
+    return torch.stack(batch)
+
+
+# ---- iterators ----
+
+Fetch = Callable[[Any], Any]
+
+
+def wrap_fetchers(wrap: Callable[[Any], None]) -> None:
+    """Pass each fetcher this process creates to `wrap`. For our own workers only."""
+    create = dataloader._DatasetKind.create_fetcher
+
+    def create_wrapped(*args: Any, **kwargs: Any) -> Any:
+        fetcher = create(*args, **kwargs)
+        wrap(fetcher)
+        return fetcher
+
+    dataloader._DatasetKind.create_fetcher = staticmethod(create_wrapped)  # type: ignore[method-assign]
+
+
+class HookedLoader(DataLoader[T]):
+    def _get_iterator(self) -> Any:
+        return self._start()
+
+    def _start(self) -> Any:
+        raise NotImplementedError
+
+
+class LocalIterator(dataloader._SingleProcessDataLoaderIter):
+    """Torch's iterator for `num_workers=0`, with its private members under stable names."""
+
+    @property
+    def fetcher(self) -> Any:
+        return self._dataset_fetcher
+
+    def take_over_pinning(self) -> bool:
+        """Stop torch from pinning, and say whether it would have."""
+        pins, self._pin_memory = self._pin_memory, False
+        return pins
+
+    def _next_data(self) -> Any:
+        return self.deliver(super()._next_data)
+
+    def deliver(self, fetch: Callable[[], Any]) -> Any:
+        raise NotImplementedError
+
+
+class WorkerIterator(dataloader._MultiProcessingDataLoaderIter):
+    """Torch's iterator over workers, with its private members under stable names."""
+
+    _holding_tasks = False
+    _held_tasks = 0
+
+    def _next_data(self) -> Any:
+        while self._held_tasks:
+            self._held_tasks -= 1
+            self._try_put_index()
+        return self.deliver(super()._next_data)
+
+    def fetch_early(self) -> Any:
+        """Take the next batch, but leave the sampler, and its random stream, until its turn."""
+        self._holding_tasks = self._dataset_kind == dataloader._DatasetKind.Map
+        try:
+            return super()._next_data()
+        finally:
+            self._holding_tasks = False
+
+    def _try_put_index(self) -> None:
+        if self._holding_tasks:
+            self._held_tasks += 1
+        else:
+            super()._try_put_index()
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        self._held_tasks = 0
+        self.begin_epoch()
+        super()._reset(loader, first_iter)
+
+    def _shutdown_workers(self) -> None:
+        self.stop(super()._shutdown_workers if hasattr(self, "_tasks_outstanding") else None)
+
+    def deliver(self, fetch: Callable[[], Any]) -> Any:
+        raise NotImplementedError
+
+    def begin_epoch(self) -> None:
+        raise NotImplementedError
+
+    def stop(self, stop_workers: Callable[[], None] | None) -> None:
+        """`stop_workers` is None if the iterator failed to start."""
+        raise NotImplementedError

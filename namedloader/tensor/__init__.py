@@ -1,0 +1,1 @@
+"""Names on tensors: NamedTensor, torch's native names, and the containers that hold them."""

@@ -1,0 +1,27 @@
+"""NumPy and xarray arrays as tensors."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def is_data_array(value: Any) -> bool:
+    # If xarray was never imported, no value can be one of its arrays.
+    xarray = sys.modules.get("xarray")
+    return xarray is not None and isinstance(value, xarray.DataArray)
+
+
+def holds_numbers(array: Any) -> bool:
+    return array.dtype.kind in "biufc"
+
+
+def from_array(array: Any) -> torch.Tensor:
+    """A tensor over the array's memory, or over a copy if torch cannot describe its layout."""
+    try:
+        return torch.from_numpy(array)
+    except ValueError:  # negative or fractional strides, or a foreign byte order
+        return torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("="), order="C"))

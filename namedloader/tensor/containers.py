@@ -1,0 +1,119 @@
+"""Takes containers apart and puts them together again, the way torch's loader does."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
+from enum import Enum
+from typing import Any
+
+from torch import Tensor
+
+Path = tuple[Any, ...]
+
+
+class Kind(Enum):
+    MAPPING = "mapping"
+    NAMEDTUPLE = "namedtuple"
+    SEQUENCE = "sequence"
+    DATACLASS = "dataclass"
+
+
+class Attribute(str):
+    """A step in a path that is written with a dot."""
+
+
+def kind_of(value: Any) -> Kind | None:
+    if type(value) is dict:
+        return Kind.MAPPING
+    if isinstance(value, (Tensor, str, bytes)):
+        return None
+    if isinstance(value, Mapping):
+        return Kind.MAPPING
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return Kind.NAMEDTUPLE
+    if isinstance(value, Sequence):
+        return Kind.SEQUENCE
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return Kind.DATACLASS
+    return None
+
+
+def keys_of(container: Any, kind: Kind) -> list[Any]:
+    if kind is Kind.MAPPING:
+        return list(container)
+    if kind is Kind.SEQUENCE:
+        return list(range(len(container)))
+    if kind is Kind.NAMEDTUPLE:
+        return [Attribute(name) for name in container._fields]
+    fields = dataclasses.fields(container)
+    return [Attribute(field.name) for field in fields if hasattr(container, field.name)]
+
+
+def items_of(container: Any, kind: Kind) -> list[tuple[Any, Any]]:
+    keys = keys_of(container, kind)
+    if kind is Kind.MAPPING:
+        return [(key, container[key]) for key in keys]
+    if kind is Kind.DATACLASS:
+        return [(key, getattr(container, key)) for key in keys]
+    return list(zip(keys, container, strict=True))
+
+
+def rebuilt(template: Any, kind: Kind, fields: dict[Any, Any]) -> Any:
+    """A container like `template` that holds `fields`, or a dict or list if it cannot."""
+    cls = type(template)
+    if cls is dict:
+        return fields
+    if kind is Kind.NAMEDTUPLE:
+        return cls(*fields.values())
+    if kind is Kind.DATACLASS:
+        # __init__ and __post_init__ are written for one sample, so they are not run again.
+        clone = copy.copy(template)
+        for key, value in fields.items():
+            object.__setattr__(clone, str(key), value)
+        return clone
+    contents = fields if kind is Kind.MAPPING else list(fields.values())
+    try:
+        if isinstance(template, MutableMapping):
+            clone = copy.copy(template)
+            clone.update(fields)
+        elif isinstance(template, MutableSequence) and cls is not list:
+            clone = copy.copy(template)
+            for i, value in enumerate(contents):
+                if i < len(template):
+                    clone[i] = value
+                else:
+                    clone.append(value)
+        else:
+            clone = cls(contents)
+    except TypeError:
+        return contents
+    return clone
+
+
+def map_leaves(
+    function: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> Any:
+    """`value` with `function` applied to all that is no container, or that `is_leaf` picks."""
+    kind = kind_of(value)
+    if kind is None or (is_leaf is not None and is_leaf(value)):
+        return function(value)
+    items = items_of(value, kind)
+    fields = {key: map_leaves(function, item, is_leaf) for key, item in items}
+    if all(fields[key] is item for key, item in items):
+        return value
+    return rebuilt(value, kind, fields)
+
+
+def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    kind = kind_of(value)
+    if kind is None:
+        yield path, value
+    else:
+        for key, item in items_of(value, kind):
+            yield from leaves(item, (*path, key))
+
+
+def format_path(root: str, path: Path) -> str:
+    return root + "".join(f".{key}" if isinstance(key, Attribute) else f"[{key!r}]" for key in path)

@@ -1,0 +1,133 @@
+"""Arithmetic on tuples of names. Nothing here touches a tensor, and Dynamo can trace all of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+Name = str | None
+Names = tuple[Name, ...]
+
+
+class NamingError(RuntimeError, ValueError):
+    """Names are invalid, unknown or in conflict. Native names raised RuntimeError for these."""
+
+
+def occurrences(names: Sequence[Name], name: Name) -> int:
+    """`names.count(name)`, which the Dynamo of torch 2.8 cannot trace."""
+    return len([other for other in names if other == name])
+
+
+def validated(names: Sequence[Any], ndim: int) -> Names:
+    names = tuple(names)
+    seen: list[str] = []
+    for name in names:
+        if name is None:
+            continue
+        if not isinstance(name, str):
+            raise TypeError(
+                f"a dimension name must be a str or None, but {names} holds {name!r}. "
+                "Give one name for each dimension."
+            )
+        if not name.isidentifier():
+            raise NamingError(
+                f"invalid name {name!r} in {names}. Use letters, digits and underscores, "
+                "and do not start with a digit."
+            )
+        if name in seen:
+            raise NamingError(
+                f"the name {name!r} is repeated in {names}. Give each dimension its own name."
+            )
+        seen.append(name)
+    if len(names) != ndim:
+        raise NamingError(
+            f"got {len(names)} names {names} for {ndim} dimensions. "
+            "Give one for each dimension, with None for an unnamed one."
+        )
+    return names
+
+
+def position(names: Names, name: str) -> int:
+    if name not in names:
+        raise NamingError(f"no dimension is named {name!r}: the tensor's names are {names}.")
+    return names.index(name)
+
+
+def wrapped(dim: Any, ndim: int) -> int:
+    """`dim` counted from the left. As in torch, a 0-d tensor accepts 0 and -1."""
+    index, count = int(dim), max(ndim, 1)
+    if not -count <= index < count:
+        raise IndexError(dim)
+    return index % count
+
+
+def all_wrapped(dims: Any, ndim: int) -> list[int]:
+    return [wrapped(dim, ndim) for dim in (dims if isinstance(dims, (tuple, list)) else [dims])]
+
+
+def blank(count: int) -> Names:
+    return (None,) * count
+
+
+def widened(names: Names, ndim: int) -> Names:
+    return blank(ndim - len(names)) + names
+
+
+def removed(names: Names, positions: Sequence[int]) -> Names:
+    return tuple([name for i, name in enumerate(names) if i not in positions])
+
+
+def replaced(names: Names, index: int, *new: Name) -> Names:
+    return names[:index] + new + names[index + 1 :]
+
+
+def inserted(names: Names, index: int, name: Name = None) -> Names:
+    return names[:index] + (name,) + names[index:]
+
+
+def without_repeats(names: Names) -> Names:
+    given = [name for name in names if name is not None]
+    if len(set(given)) == len(given):
+        return names
+    return tuple([name if occurrences(names, name) == 1 else None for name in names])
+
+
+def conflict(left: Names, right: Names, reason: str) -> NamingError:
+    return NamingError(
+        f"names {left} and {right} do not broadcast: {reason}. Use align_to() or align_as() "
+        "to bring the dimensions into one order, or rename() if they mean the same."
+    )
+
+
+def unified(left: Names, right: Names) -> Names:
+    """Match names from the right, raising on a conflict. The result may repeat a name."""
+    if left == right:
+        return left
+    ndim = max(len(left), len(right))
+    result = []
+    for ours, theirs in zip(widened(left, ndim), widened(right, ndim), strict=True):
+        if ours is not None and theirs is not None and ours != theirs:
+            raise conflict(left, right, f"{ours!r} meets {theirs!r}")
+        result.append(theirs if ours is None else ours)
+    return tuple(result)
+
+
+def agreed(left: Names, right: Names) -> Names:
+    """Match names from the right, leaving a dimension unnamed where they differ."""
+    ndim = max(len(left), len(right))
+    pairs = zip(widened(left, ndim), widened(right, ndim), strict=True)
+    return tuple([b if a is None else a if b is None or a == b else None for a, b in pairs])
+
+
+def ellipsis_position(names: Sequence[Any]) -> int | None:
+    found = [i for i, name in enumerate(names) if name is Ellipsis or name == "..."]
+    if len(found) > 1:
+        raise NamingError(f"names {tuple(names)} hold more than one '...'. Keep at most one.")
+    return found[0] if found else None
+
+
+def with_ellipsis_filled(names: tuple[Any, ...], current: Names) -> tuple[Any, ...]:
+    at = ellipsis_position(names)
+    if at is None:
+        return names
+    return replaced(names, at, *current[at : max(0, len(current) - (len(names) - at - 1))])

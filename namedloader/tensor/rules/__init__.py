@@ -1,0 +1,16 @@
+"""How operations propagate names, one family to a module. Importing a family fills the table."""
+
+from . import (  # noqa: F401
+    conversions,
+    functional,
+    indexing,
+    joining,
+    products,
+    pointwise,
+    reductions,
+    shapes,
+    spectral,
+)
+from .table import OPERATIONS, PLAIN, Operation
+
+__all__ = ["OPERATIONS", "PLAIN", "Operation"]
