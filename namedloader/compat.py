@@ -1,0 +1,146 @@
+"""Opt-in: the named-tensor spellings that torch 2.13 removed."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _torch_private
+from .tensor import native
+from .tensor.carriers import is_foreign, named, names_of
+from .tensor.dispatch import adopt, mentions_name, resolved
+from .tensor.named_tensor import NamedTensor
+from .tensor.names import validated
+from .tensor.rules.table import FUNCTIONS, OPERATIONS, Operation
+
+__all__ = ["enable"]
+
+_FACTORIES = ("empty", "full", "ones", "rand", "randn", "tensor", "zeros")
+_enabled = False
+
+
+def enable() -> None:
+    """Let code written for native names run on torch 2.13 and later.
+
+    This patches torch for the rest of the process, and for the processes it starts with
+    ``multiprocessing``. It does nothing on torch up to 2.12, or when called again.
+    """
+    global _enabled
+    if native.AVAILABLE or _enabled:
+        return
+    _enabled = True
+    _patch_tensor()
+    for name in _FACTORIES:
+        _replace(torch, name, _accepting_names(getattr(torch, name)))
+    for (namespace, name), operation in FUNCTIONS.items():
+        function = getattr(namespace, name)
+        # Functions written in Python reach __torch_function__ with the name intact.
+        if operation.dim_keywords and isinstance(function, type(len)):
+            _replace(namespace, name, _accepting_named_dims(function, operation))
+    # Each Process copies this dict, and a spawned one unpickles it before its arguments.
+    multiprocessing.current_process()._config["namedloader"] = _EnableOnArrival()  # type: ignore[attr-defined]
+
+
+class _EnableOnArrival:
+    def __reduce__(self) -> Any:
+        return _arrive, ()
+
+
+def _arrive() -> _EnableOnArrival:
+    enable()
+    return _EnableOnArrival()
+
+
+def _replace(owner: Any, name: str, replacement: Any) -> None:
+    original = getattr(owner, name)
+    functools.update_wrapper(replacement, original)
+    if owner is not Tensor:  # So that pickle finds the replacement under its own name.
+        replacement.__module__, replacement.__qualname__ = owner.__name__, name
+    if original in OPERATIONS:
+        OPERATIONS[replacement] = OPERATIONS[original]
+    _torch_private.register_function_alias(replacement, original)
+    setattr(owner, name, replacement)
+
+
+def _accepting_names(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def create(*args: Any, names: Any = None, **kwargs: Any) -> Any:
+        tensor = factory(*args, **kwargs)
+        if names is None:
+            return tensor
+        return _named_in_place(tensor, validated(names, tensor.ndim))
+
+    return create
+
+
+def _accepting_named_dims(function: Callable[..., Any], operation: Operation) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if any(map(mentions_name, args)) or any(map(mentions_name, kwargs.values())):
+            if operation.name == "flatten":
+                return _as_named(args[0]).flatten(*args[1:], **kwargs)
+            args, kwargs = resolved(operation, args, kwargs)
+        return function(*args, **kwargs)
+
+    return call
+
+
+def _as_named(tensor: Tensor) -> NamedTensor:
+    return named(tensor, *names_of(tensor))
+
+
+def _named_in_place(tensor: Tensor, names: Any) -> Any:
+    if is_foreign(tensor):
+        raise TypeError(f"cannot name a {type(tensor).__name__}: its own metadata would be lost.")
+    if type(tensor) is torch.nn.Parameter:
+        vars(tensor)[_torch_private.PARAMETER_FLAG] = True
+    return adopt(NamedTensor, tensor, names)
+
+
+def _patch_tensor() -> None:
+    def on_named_view(method: str) -> Callable[..., Any]:
+        def call(self: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+            return getattr(_as_named(self), method)(*args, **kwargs)
+
+        return call
+
+    def rename_(self: Tensor, /, *names: Any, **mapping: Any) -> Any:
+        if names == (None,) and not mapping:
+            return self
+        return _named_in_place(self, _as_named(self).rename(*names, **mapping).names)
+
+    def set_names(self: Tensor, names: Any) -> None:
+        if names is not None:
+            _named_in_place(self, validated(names, self.ndim))
+
+    def rename(self: Tensor, /, *names: Any, **mapping: Any) -> Any:
+        if names == (None,) and not mapping:  # Common in old code, and valid on any subclass.
+            return self.view_as(self)
+        return _as_named(self).rename(*names, **mapping)
+
+    plain_flatten, plain_unflatten = Tensor.flatten, Tensor.unflatten
+
+    def flatten(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 3 or "out_dim" in kwargs:
+            return _as_named(self).flatten(*args, **kwargs)
+        return plain_flatten(self, *args, **kwargs)
+
+    def unflatten(self: Tensor, dim: Any, sizes: Any) -> Any:
+        if isinstance(sizes, dict) or (sizes and isinstance(sizes[0], (tuple, list))):
+            return _as_named(self).unflatten(dim, sizes)
+        return plain_unflatten(self, dim, sizes)
+
+    _replace(Tensor, "flatten", flatten)
+    _replace(Tensor, "unflatten", unflatten)
+    additions = {name: on_named_view(name) for name in ("refine_names", "align_to", "align_as")}
+    for name, value in {
+        **additions,
+        "names": property(names_of, set_names),
+        "has_names": lambda self: False,
+        "rename": rename,
+        "rename_": rename_,
+    }.items():
+        setattr(Tensor, name, value)
