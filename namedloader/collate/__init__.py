@@ -1,0 +1,1 @@
+"""Samples to a batch: structure, names, padding, concatenation and checks."""

@@ -1,0 +1,169 @@
+"""The option classes, which reject what they can before any data is seen."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import torch
+
+from ..tensor.names import validated
+
+Sizes = int | tuple[int, ...] | None
+
+
+def _dimension_names(owner: str, dims: tuple[Any, ...]) -> None:
+    if not dims or not all(isinstance(dim, str) for dim in dims):
+        raise TypeError(f"{owner} takes dimension names, as in {owner}('time'), but got {dims}.")
+    validated(dims, len(dims))
+
+
+def _field_name(option: str, name: Any) -> None:
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"{option}= takes the name of the field to add, but got {name!r}.")
+
+
+def _per_dimension(option: str, sizes: Any, count: int, least: int) -> list[int | None]:
+    listed = list(sizes) if isinstance(sizes, (tuple, list)) else [sizes] * count
+    if len(listed) != count or not all(
+        size is None or (isinstance(size, numbers.Integral) and int(size) >= least)
+        for size in listed
+    ):
+        raise ValueError(
+            f"Pad's {option}= takes an integer of at least {least}, or one for each of its "
+            f"{count} dimensions, but got {sizes!r}."
+        )
+    return [None if size is None else int(size) for size in listed]
+
+
+@dataclass(frozen=True, init=False)
+class Pad:
+    """Pad every field that has one of `dims` to a common size.
+
+    :param value: a number, or a structure that mirrors the sample: ``{"labels": -100}``. Fields
+        left out get 0.
+    :param side: where the padding goes, ``"right"`` or ``"left"``.
+    :param multiple_of: round the size up to a multiple of this. One number, or one for each of
+        `dims`.
+    :param to: a fixed size, given the same way. A longer sample is an error.
+    :param lengths: the name of an extra field with each sample's size: ``(batch,)``, or
+        ``(batch, len(dims))`` for several dimensions.
+    :param mask: the name of an extra bool field, named ``(batch, *dims)``, true on real data.
+    """
+
+    dims: tuple[str, ...]
+    value: Any
+    side: Literal["left", "right"]
+    multiple_of: Sizes
+    to: Sizes
+    lengths: str | None
+    mask: str | None
+
+    def __init__(
+        self,
+        *dims: str,
+        value: Any = 0,
+        side: Literal["left", "right"] = "right",
+        multiple_of: Sizes = None,
+        to: Sizes = None,
+        lengths: str | None = None,
+        mask: str | None = None,
+    ) -> None:
+        _dimension_names("Pad", dims)
+        _field_name("lengths", lengths)
+        _field_name("mask", mask)
+        if side not in ("left", "right"):
+            raise ValueError(f"Pad's side= is 'left' or 'right', not {side!r}.")
+        if not isinstance(value, (numbers.Number, Mapping, tuple, list)):
+            raise TypeError(f"Pad's value= is a number or mirrors the sample, but got {value!r}.")
+        vars(self).update(dims=dims, value=value, side=side, lengths=lengths, mask=mask)
+        vars(self).update(multiple_of=multiple_of, to=to)
+        for step, size in size_rules(self):
+            if step and size and size % step:
+                raise ValueError(f"Pad's to={size} is not a multiple of {step}. Drop one of them.")
+
+
+def size_rules(pad: Pad) -> list[tuple[int | None, int | None]]:
+    """`multiple_of` and `to` for each of the dimensions."""
+    steps = _per_dimension("multiple_of", pad.multiple_of, len(pad.dims), 1)
+    return list(zip(steps, _per_dimension("to", pad.to, len(pad.dims), 0), strict=True))
+
+
+@dataclass(frozen=True)
+class Concat:
+    """Join the fields that have `dim` along it, instead of stacking them.
+
+    :param index: the name of an extra field with each row's position in the batch.
+    """
+
+    dim: str
+    index: str | None = None
+
+    def __post_init__(self) -> None:
+        _dimension_names("Concat", (self.dim,))
+        _field_name("index", self.index)
+
+
+@dataclass(frozen=True)
+class Check:
+    """What one array of each sample must satisfy, before any padding.
+
+    :param dtype: its exact dtype.
+    :param sizes: sizes by name or position, as in ``{"channel": 3}``.
+    :param finite: reject NaN and infinity.
+    :param low: the least value allowed. NaN fails any bound.
+    :param high: the greatest value allowed.
+    :param test: a function of the tensor, with its names, that returns true for good data.
+    """
+
+    _: KW_ONLY
+    dtype: torch.dtype | None = None
+    sizes: Mapping[Any, int] | None = None
+    finite: bool = False
+    low: float | None = None
+    high: float | None = None
+    test: Callable[[Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        for option, kind, example in (
+            ("dtype", torch.dtype, "torch.float32"),
+            ("sizes", Mapping, "{'channel': 3}"),
+            ("low", numbers.Real, "0"),
+            ("high", numbers.Real, "9"),
+            ("test", Callable, "a function"),
+        ):
+            value = getattr(self, option)
+            if value is not None and not isinstance(value, kind):  # type: ignore[arg-type]
+                raise TypeError(f"Check's {option}= takes a value like {example}, not {value!r}.")
+        if self.low is not None and self.high is not None and not self.low <= self.high:
+            raise ValueError(f"Check's low={self.low} is above its high={self.high}.")
+
+
+def as_pads(pad: Any) -> list[Pad]:
+    if isinstance(pad, (tuple, list)) and all(isinstance(item, Pad) for item in pad):
+        return list(pad)
+    if isinstance(pad, (tuple, list)):
+        return [Pad(*pad)]
+    return [] if pad is None else [pad if isinstance(pad, Pad) else Pad(pad)]
+
+
+def as_concats(concat: Any) -> list[Concat]:
+    listed = [] if concat is None else concat if isinstance(concat, (tuple, list)) else [concat]
+    return [item if isinstance(item, Concat) else Concat(item) for item in listed]
+
+
+def require_compatible(batch_dim: str | None, pads: list[Pad], concats: list[Concat]) -> None:
+    dims = [batch_dim, *(dim for pad in pads for dim in pad.dims), *(c.dim for c in concats)]
+    for dim in dims:
+        if dims.count(dim) > 1:
+            raise ValueError(
+                f"{dim!r} appears more than once among batch_dim=, pad= and concat=. "
+                "Give each dimension one role."
+            )
+    extras = [name for pad in pads for name in (pad.lengths, pad.mask)]
+    extras += [concat.index for concat in concats]
+    for name in extras:
+        if name is not None and extras.count(name) > 1:
+            raise ValueError(f"two extra fields are named {name!r}. Give each its own name.")
