@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch._utils import ExceptionWrapper as ExceptionWrapper
-from torch.utils.data import DataLoader, dataloader
+from torch.utils.data import DataLoader, _utils, dataloader
 from torch.utils.data._utils import collate as _collate
+from torch.utils.data._utils import worker as _worker
 
 T = TypeVar("T")
 
@@ -30,8 +31,9 @@ def set_pickled_state(tensor: torch.Tensor, state: Any) -> None:
         tensor.__setstate__(state)
 
 
-def reduce_without_attributes(tensor: torch.Tensor) -> Any:
-    return tensor._reduce_ex_internal(2)
+def has_own_dispatch(cls: type[torch.Tensor]) -> bool:
+    """Whether instances may be wrappers, with no memory of their own."""
+    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def needs_untyped_storage(dtype: torch.dtype) -> bool:
@@ -72,9 +74,9 @@ def inside_transform() -> bool:
 
 
 def transforms_suspended() -> Any:
-    from torch._functorch.pyfunctorch import temporarily_clear_dynamic_layer_stack
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
-    return temporarily_clear_dynamic_layer_stack()
+    return temporarily_clear_interpreter_stack()
 
 
 def mapped_dimension(tensor: torch.Tensor) -> tuple[int, int] | None:
@@ -99,8 +101,8 @@ COLLATE_NUMBERS = (
 
 
 def shared_empty(shape: tuple[int, ...], dtype: torch.dtype, nbytes: int) -> torch.Tensor:
-    storage = torch.UntypedStorage._new_shared(nbytes)
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+    storage: torch.UntypedStorage = torch.UntypedStorage._new_shared(nbytes)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, ())
 
 
 def collate_tensors_privately(batch: Any, *, collate_fn_map: Any = None) -> Any:
@@ -110,21 +112,22 @@ def collate_tensors_privately(batch: Any, *, collate_fn_map: Any = None) -> Any:
     return torch.stack(batch)
 
 
+def keep_collation_private() -> None:
+    """Stop `default_collate` from making a shared-memory file for each field. For our workers."""
+    if collate_functions.get(torch.Tensor) is collate_tensors:
+        collate_functions[torch.Tensor] = collate_tensors_privately
+
+
 # ---- iterators ----
 
-Fetch = Callable[[Any], Any]
+
+def task_indices(task: Any) -> Any:
+    """What the sampler gave for a task. None for a message that starts an epoch or stops."""
+    return task[1] if type(task) is tuple else None
 
 
-def wrap_fetchers(wrap: Callable[[Any], None]) -> None:
-    """Pass each fetcher this process creates to `wrap`. For our own workers only."""
-    create = dataloader._DatasetKind.create_fetcher
-
-    def create_wrapped(*args: Any, **kwargs: Any) -> Any:
-        fetcher = create(*args, **kwargs)
-        wrap(fetcher)
-        return fetcher
-
-    dataloader._DatasetKind.create_fetcher = staticmethod(create_wrapped)  # type: ignore[method-assign]
+def is_batch(task: Any, result: Any) -> bool:
+    return type(task) is int and not isinstance(result, _worker._IterableDatasetStopIteration)
 
 
 class HookedLoader(DataLoader[T]):
@@ -138,17 +141,21 @@ class HookedLoader(DataLoader[T]):
 class LocalIterator(dataloader._SingleProcessDataLoaderIter):
     """Torch's iterator for `num_workers=0`, with its private members under stable names."""
 
-    @property
-    def fetcher(self) -> Any:
-        return self._dataset_fetcher
-
     def take_over_pinning(self) -> bool:
         """Stop torch from pinning, and say whether it would have."""
         pins, self._pin_memory = self._pin_memory, False
         return pins
 
+    def _next_index(self) -> Any:
+        indices = super()._next_index()  # type: ignore[no-untyped-call]
+        self.note_indices(indices)
+        return indices
+
     def _next_data(self) -> Any:
         return self.deliver(super()._next_data)
+
+    def note_indices(self, indices: Any) -> None:
+        raise NotImplementedError
 
     def deliver(self, fetch: Callable[[], Any]) -> Any:
         raise NotImplementedError
@@ -170,7 +177,7 @@ class WorkerIterator(dataloader._MultiProcessingDataLoaderIter):
         """Take the next batch, but leave the sampler, and its random stream, until its turn."""
         self._holding_tasks = self._dataset_kind == dataloader._DatasetKind.Map
         try:
-            return super()._next_data()
+            return super()._next_data()  # type: ignore[no-untyped-call]
         finally:
             self._holding_tasks = False
 
@@ -185,7 +192,12 @@ class WorkerIterator(dataloader._MultiProcessingDataLoaderIter):
         self.begin_epoch()
         super()._reset(loader, first_iter)
 
+    def shut_down(self) -> None:
+        self._shutdown_workers()
+
     def _shutdown_workers(self) -> None:
+        if _utils is None or _utils.python_exit_status is not False:
+            return  # The interpreter is exiting, and multiprocessing ends the workers.
         self.stop(super()._shutdown_workers if hasattr(self, "_tasks_outstanding") else None)
 
     def deliver(self, fetch: Callable[[], Any]) -> Any:

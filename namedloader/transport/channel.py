@@ -1,0 +1,151 @@
+"""Messages over a socket between the main process and one worker.
+
+No lock is shared between processes and each end sees the other's death as the end of the stream,
+so a killed process leaves nobody waiting.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import os
+import selectors
+import socket
+import struct
+import threading
+from collections import deque
+from collections.abc import Sequence
+
+MOST_DESCRIPTORS = 64
+
+# The size of a message, and whether descriptors come with it.
+_PREFIX = struct.Struct("=Q?")
+_CHUNK_BYTES = 1 << 16
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+_CLOSE_ON_EXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
+_CONTROL_BYTES = socket.CMSG_SPACE(4 * MOST_DESCRIPTORS) if hasattr(socket, "CMSG_SPACE") else 0
+_TRUNCATED = int(getattr(socket, "MSG_CTRUNC", 0))
+
+
+def new_selector() -> selectors.BaseSelector:
+    # Unlike epoll, poll takes no descriptor that a fork would share.
+    selector: selectors.BaseSelector = getattr(
+        selectors, "PollSelector", selectors.SelectSelector
+    )()
+    return selector
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        connection.setblocking(False)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 18)
+        if connection.family in (socket.AF_INET, socket.AF_INET6):  # A pair on Windows.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.messages: deque[tuple[bytearray, list[int]]] = deque()
+        self.ended = False
+        self._unread = bytearray()
+        self._descriptors: deque[list[int]] = deque()
+        self._backlog: deque[memoryview] = deque()
+        self._backlog_lock = threading.Lock()
+        self._sender: threading.Thread | None = None
+
+    def read(self) -> bool:
+        """Add what has arrived to `messages` without waiting, and say whether anything had."""
+        try:
+            data = self._receive()
+        except BlockingIOError:
+            return False
+        except OSError:
+            data = b""
+        if not data:
+            self.ended = True
+            return False
+        unread = self._unread
+        unread += data
+        while len(unread) >= _PREFIX.size:
+            size, has_descriptors = _PREFIX.unpack_from(unread)
+            end = _PREFIX.size + size
+            if len(unread) < end:
+                break
+            descriptors = self._descriptors.popleft() if has_descriptors else []
+            self.messages.append((unread[_PREFIX.size : end], descriptors))
+            del unread[:end]
+        return True
+
+    def _receive(self) -> bytes:
+        if not _CONTROL_BYTES:
+            return self.socket.recv(_CHUNK_BYTES)
+        data, control, flags, _ = self.socket.recvmsg(_CHUNK_BYTES, _CONTROL_BYTES, _CLOSE_ON_EXEC)
+        if control or flags & _TRUNCATED:  # One call never returns those of two messages.
+            self._descriptors.append(list(array.array("i", control[0][2] if control else b"")))
+        return data
+
+    def send(self, message: bytes, descriptors: Sequence[int] = ()) -> None:
+        """Send, waiting for room. An OSError means that nothing was sent."""
+        data = _PREFIX.pack(len(message), bool(descriptors)) + message
+        sent = self._send_some(data, descriptors)
+        while sent < len(data):
+            self._wait_for_room()
+            sent += self._send_some(memoryview(data)[sent:], () if sent else descriptors)
+
+    def post(self, message: bytes) -> None:
+        """Send without ever waiting: the other end may itself be waiting for us to read."""
+        if self.ended:
+            return
+        data = _PREFIX.pack(len(message), False) + message
+        with self._backlog_lock:
+            if self._backlog:
+                self._backlog.append(memoryview(data))
+                return
+            sent = self._send_some(data)
+            if sent < len(data):
+                self._backlog.append(memoryview(data)[sent:])
+                self._sender = threading.Thread(target=self._send_backlog, daemon=True)
+                self._sender.start()
+
+    def _send_backlog(self) -> None:
+        while not self.ended:
+            self._wait_for_room()
+            with self._backlog_lock:
+                data = self._backlog[0]
+                self._backlog[0] = data[self._send_some(data) :]
+                if not self._backlog[0]:
+                    self._backlog.popleft()
+                if not self._backlog:
+                    return
+
+    def _send_some(self, data: bytes | memoryview, descriptors: Sequence[int] = ()) -> int:
+        try:
+            if not descriptors:
+                return self.socket.send(data, _NO_SIGNAL)
+            control = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))
+            return self.socket.sendmsg([data], [control], _NO_SIGNAL)
+        except BlockingIOError:
+            return 0
+        except ConnectionError:
+            return len(data)  # Nobody is left to read it, as the next read() will find.
+
+    def _wait_for_room(self) -> None:
+        with new_selector() as selector:
+            selector.register(self.socket, selectors.EVENT_WRITE)
+            selector.select(1)
+
+    def hang_up(self) -> None:
+        """End the stream for both processes, and wake whoever waits on it."""
+        self.ended = True
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        """Let go of this process's descriptors. In a forked child, the parent's stream goes on."""
+        self.ended = True
+        if self._sender not in (None, threading.current_thread()):
+            assert self._sender is not None
+            self._sender.join()
+        self.socket.close()
+        while self.messages:
+            self._descriptors.append(self.messages.pop()[1])
+        while self._descriptors:
+            for descriptor in self._descriptors.pop():
+                os.close(descriptor)

@@ -1,0 +1,248 @@
+"""Takes any picklable value apart into a pickle and its tensors' bytes, and builds it again.
+
+The bytes are copied before `pack` returns, so a dataset may refill its buffers. Large segments lie
+in blocks of their own. The rest, followed by the pickle and a list of the segments, is the body.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import io
+import pickle
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage
+
+from .._torch_private import (
+    has_own_dispatch,
+    pickled_state,
+    set_pickled_state,
+    subclasses_disabled,
+)
+from ..tensor import native
+from ..tensor.carriers import PLAIN_TYPES
+from ..tensor.named_tensor import NamedTensor
+from ..tensor.pickling import detached_data, dressed, reduce_tensor, traits_of
+from .arguments import is_shared_on_purpose
+from .pool import OWN_BLOCK_BYTES, Pool
+from .segments import DTYPES, Piece, View, piece_of, segments_of
+
+_INLINE_BYTES = 1 << 12
+_CPU = torch.device("cpu")
+
+# The body or the id of its block, then the offsets of the pickle, the list and the end.
+Packet = tuple[bytearray | int, int, int, int]
+# Takes (block, bytes) for each large segment, and gives an address, or a lent buffer, for each.
+Borrow = Callable[[list[tuple[int, int]]], list[Any]]
+
+
+class _Packer(ForkingPickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.pieces: list[Piece] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self._reduce_tensor(value)
+        if type(value) is UntypedStorage:  # From the reducer of a sparse tensor or a subclass.
+            if value.device.type == "cpu" and not is_shared_on_purpose(value):
+                return _storage, (self._add_bytes(value, value.data_ptr(), value.nbytes()),)
+        elif type(value) is np.ndarray and value.nbytes >= OWN_BLOCK_BYTES:
+            if value.flags.c_contiguous and value.dtype.kind in "biufc":
+                data = self._add_bytes(value, value.ctypes.data, value.nbytes)
+                return _array, (data, value.dtype, value.shape)
+        elif type(value) is _Bytes:
+            return _tensor, (value.number,)
+        return NotImplemented
+
+    def _add_bytes(self, owner: Any, address: int, nbytes: int) -> _Bytes:
+        number = len(self.pieces)
+        self.pieces.append(
+            Piece(address, address + nbytes, number, torch.uint8, (nbytes,), None, owner)
+        )
+        return _Bytes(number)
+
+    def _reduce_tensor(self, tensor: Tensor) -> Any:
+        cls = type(tensor)
+        is_ours = cls in PLAIN_TYPES or cls.__reduce_ex__ is NamedTensor.__reduce_ex__
+        with subclasses_disabled():
+            if not tensor.is_leaf:
+                raise RuntimeError(
+                    "a non-leaf tensor that requires grad cannot leave its process, since autograd "
+                    "cannot follow it. Call detach() on it."
+                )
+            if not is_ours and self._pickles_itself(cls):
+                return NotImplemented
+            if not _is_ordinary(tensor):
+                return _reduce_by_torch(tensor) if is_ours else NotImplemented
+            number, requires_grad = len(self.pieces), tensor.requires_grad
+            is_literal = not (tensor.is_conj() or tensor.is_neg() or native.has_names(tensor))
+            self.pieces.append(piece_of(tensor if is_literal else detached_data(tensor), number))
+            if not is_ours:
+                names = native.names(tensor) if native.has_names(tensor) else None
+        if is_ours:
+            label, carrier, names, _, state = traits_of(tensor)
+            label = "tensor" if label == "portable" else label
+            args = (_Bytes(number), label, carrier, names, requires_grad, None)
+            # As state, attributes may refer back to the tensor.
+            return dressed, args, state, None, None, _set_attributes
+        traits = (_Bytes(number), cls, names, requires_grad)
+        return _subclass, traits, pickled_state(tensor) or None, None, None, set_pickled_state
+
+    def _pickles_itself(self, cls: type[Tensor]) -> bool:
+        return (
+            cls in self.dispatch_table
+            or cls.__reduce_ex__ is not Tensor.__reduce_ex__
+            or has_own_dispatch(cls)
+        )
+
+
+class _Bytes:
+    """Stands in the pickle for the data of one piece."""
+
+    __slots__ = ("number",)
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    return (
+        tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized)
+        and not is_shared_on_purpose(tensor.untyped_storage())
+    )
+
+
+def _reduce_by_torch(tensor: Tensor) -> Any:
+    label, carrier, names, requires_grad, attributes = traits_of(tensor)
+    is_lazy = tensor.layout is torch.strided and (tensor.is_conj() or tensor.is_neg())
+    if carrier is not None or attributes or is_lazy or label == "portable":
+        label = "tensor" if label == "portable" else label
+        return reduce_tensor(tensor, (label, carrier, names, requires_grad, attributes))
+    # Torch's multiprocessing reducer loses the scale of a quantized tensor.
+    return tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL) if tensor.is_quantized else NotImplemented
+
+
+def _tensor(number: int) -> Tensor:
+    raise pickle.UnpicklingError("this pickle can be read only with its tensors, by unpack().")
+
+
+def _storage(data: Tensor) -> UntypedStorage:
+    storage = data.untyped_storage()
+    if storage.nbytes() == data.nbytes:
+        return storage
+    return data.clone().untyped_storage()  # It overlapped another, as storages from NumPy can.
+
+
+def _array(data: Tensor, dtype: Any, shape: tuple[int, ...]) -> Any:
+    return data.numpy().view(dtype).reshape(shape)
+
+
+def _subclass(data: Tensor, cls: type[Tensor], names: Any, requires_grad: bool) -> Tensor:
+    with subclasses_disabled():
+        tensor = data.as_subclass(cls).requires_grad_(requires_grad)
+        if names is not None:
+            native.attach(tensor, names)
+    return tensor
+
+
+def _set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+def _address_of(buffer: Any) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def pack(value: Any, pool: Pool | None) -> Packet:
+    """With no pool, the packet holds everything."""
+    file = io.BytesIO()
+    packer = _Packer(file)
+    packer.dump(value)
+    pickle_bytes = file.tell()
+    small, large, copies, offset = [], [], [], 0
+    with subclasses_disabled():
+        segments = segments_of(packer.pieces)
+    for address, nbytes, views in segments:
+        block = pool.block_with(address, nbytes) if pool and nbytes >= OWN_BLOCK_BYTES else None
+        if block is None:
+            small.append((offset, nbytes, views))
+            copies.append((offset, address, nbytes))
+            offset += nbytes
+        else:
+            large.append((block.id, nbytes, views))
+    pickle.dump((small, large), file)
+    pickles = file.getvalue()
+    end = offset + len(pickles)
+    body: bytearray | int
+    if pool is None or end <= _INLINE_BYTES:
+        body = bytearray(end)
+        base = _address_of(body)
+    else:
+        block = pool.take(end)
+        body, base = block.id, block.mapping.address
+    for target, address, nbytes in copies:
+        ctypes.memmove(base + target, address, nbytes)
+    ctypes.memmove(base + offset, pickles, len(pickles))
+    return body, offset, offset + pickle_bytes, end
+
+
+class _Unpacker(pickle.Unpickler):
+    tensors: dict[int, Tensor]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == __name__ and name == _tensor.__name__:
+            return self.tensors.__getitem__
+        return super().find_class(module, name)
+
+
+def unpack(body: Any, start: int, middle: int, end: int, *, borrow: Borrow | None = None) -> Any:
+    """Nothing in the result refers to `body`, a writable buffer."""
+    memory, base = memoryview(body), _address_of(body)
+    small, large = pickle.loads(memory[middle:end])
+    unpacker = _Unpacker(io.BytesIO(memory[start:middle]))
+    tensors = unpacker.tensors = {}
+    for offset, nbytes, views in small:
+        _copy_out(base + offset, nbytes, views, tensors)
+    if large:
+        assert borrow is not None
+        places = borrow([(block, nbytes) for block, nbytes, _ in large])
+        for place, (_, nbytes, views) in zip(places, large, strict=True):
+            (_copy_out if isinstance(place, int) else _lay_over)(place, nbytes, views, tensors)
+    return unpacker.load()
+
+
+def _copy_out(address: int, nbytes: int, views: list[View], tensors: dict[int, Tensor]) -> None:
+    number, code, _, shape, strides = views[0]
+    if len(views) == 1 and strides is None:
+        data = tensors[number] = torch.empty(shape, dtype=DTYPES[code], device=_CPU)
+    else:
+        data = torch.empty(nbytes, dtype=torch.uint8, device=_CPU)
+        _add_views(data.untyped_storage(), views, tensors)
+    ctypes.memmove(data.data_ptr(), address, nbytes)
+
+
+def _lay_over(window: Any, nbytes: int, views: list[View], tensors: dict[int, Tensor]) -> None:
+    number, code, _, shape, strides = views[0]
+    if len(views) == 1 and strides is None:
+        dtype = DTYPES[code]
+        data = torch.frombuffer(window, dtype=dtype, count=nbytes // dtype.itemsize)
+        storage = data.untyped_storage()
+        tensors[number] = data.resize_(shape)
+    else:
+        storage = torch.frombuffer(window, dtype=torch.uint8, count=nbytes).untyped_storage()
+        _add_views(storage, views, tensors)
+    # share_memory_() drops the buffer while an array from numpy() may still point into it.
+    vars(storage)["_loan"] = window
+
+
+def _add_views(storage: UntypedStorage, views: list[View], tensors: dict[int, Tensor]) -> None:
+    for number, code, offset, shape, strides in views:
+        empty = torch.empty(0, dtype=DTYPES[code], device=_CPU)
+        tensors[number] = empty.set_(storage, offset, shape, strides or ())
