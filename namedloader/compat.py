@@ -121,7 +121,8 @@ def _patch_tensor() -> None:
             return self.view_as(self)
         return _as_named(self).rename(*names, **mapping)
 
-    plain_flatten, plain_unflatten = Tensor.flatten, Tensor.unflatten
+    plain_flatten: Any = Tensor.flatten
+    plain_unflatten: Any = Tensor.unflatten
 
     def flatten(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 3 or "out_dim" in kwargs:

@@ -113,7 +113,14 @@ def load(f: File, map_location: Any = None, *, weights_only: bool = True, **opti
         return torch.load(f, map_location, weights_only=weights_only, **options)
     except (FileNotFoundError, IsADirectoryError, PermissionError, FormatError):
         raise
-    except (RuntimeError, OSError, EOFError, LookupError, struct.error, pickle.PickleError) as error:
+    except (
+        RuntimeError,
+        OSError,
+        EOFError,
+        LookupError,
+        struct.error,
+        pickle.PickleError,
+    ) as error:
         if not _is_damaged(f, start):
             raise
         name = os.fspath(f) if isinstance(f, (str, os.PathLike)) else getattr(f, "name", "the data")

@@ -47,7 +47,7 @@ def finished(
     return batch
 
 
-def have_same_attributes(tensors: Sequence[Any], attributes: dict[str, Any]) -> bool:
+def have_same_attributes(tensors: Sequence[Any], attributes: Any) -> bool:
     if not attributes:
         return not any(map(vars, tensors))
     return list(map(vars, tensors)).count(attributes) == len(tensors)

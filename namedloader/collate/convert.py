@@ -22,8 +22,8 @@ def convert(value: Any, path: Path, specs: Specs, job: Job) -> Any:
     if is_data_array(value) and holds_numbers(value):
         value = named(value)
     elif isinstance(value, (np.ndarray, np.generic)) and holds_numbers(value):
-        if type(value).__module__ == "numpy" or has_specs:  # Stock leaves other subclasses alone.
-            value = from_array(np.asarray(value))
+        is_subclass = type(value).__module__ != "numpy"  # Stock leaves those alone.
+        value = value if is_subclass and not has_specs else from_array(np.asarray(value))
     if isinstance(value, Tensor):
         return _tensor(value, path, specs, job)
     if isinstance(value, (int, float)) and has_specs:
@@ -41,7 +41,9 @@ def convert(value: Any, path: Path, specs: Specs, job: Job) -> Any:
         key: convert(item, (*path, key), child, job)
         for (key, item), child in zip(items, children, strict=True)
     }
-    return rebuilt([] if kind is Kind.SEQUENCE and isinstance(value, tuple) else value, kind, fields)
+    return rebuilt(
+        [] if kind is Kind.SEQUENCE and isinstance(value, tuple) else value, kind, fields
+    )
 
 
 def _tensor(tensor: Tensor, path: Path, specs: Specs, job: Job) -> Tensor:

@@ -68,13 +68,6 @@ class NamedCollate:
         allocate = _torch_private.shared_empty if in_worker and shares else None
         return self._run(samples, Job(self._batch_dim, _warn_here, in_worker, True, allocate))
 
-    def _for_loader(
-        self, samples: Any, indices: Any, allocate: Allocator | None, warn: Warn
-    ) -> Any:
-        job = Job(self._batch_dim, warn, allocate is not None, False, allocate)
-        job.indices = self._sample_indices(samples, indices)
-        return self._run(samples, job)
-
     def _sample_indices(self, samples: Any, indices: Any) -> Any:
         # __getitems__ may return another number of samples than it was asked for.
         try:
@@ -158,12 +151,10 @@ def chosen_collate_fn(collate_fn: Any, options: dict[str, Any], batched: bool) -
     return collate_fn
 
 
-class Collation:
-    """Takes the place of a fetcher's `collate_fn`, adding the indices that it was asked for."""
-
-    def __init__(self, collator: NamedCollate, allocate: Allocator | None, warn: Warn) -> None:
-        self.collator, self.allocate, self.warn = collator, allocate, warn
-        self.indices: Any = None
-
-    def __call__(self, samples: Any) -> Any:
-        return self.collator._for_loader(samples, self.indices, self.allocate, self.warn)
+def collate_for_loader(
+    collator: NamedCollate, samples: Any, indices: Any, allocate: Allocator | None, warn: Warn
+) -> Any:
+    """Collate for our own loader, which knows the indices. Only a worker has an allocator."""
+    job = Job(collator._batch_dim, warn, allocate is not None, False, allocate)
+    job.indices = collator._sample_indices(samples, indices)
+    return collator._run(samples, job)

@@ -79,7 +79,9 @@ class Layout:
             if name is not None and name in sizes:
                 number = self.rules[name][0]
                 left, value = self.pads[number].side == "left", column.fills[number]
-                paddings.append(ragged.Padding(dim, sizes[name], left, 0 if value is None else value))
+                paddings.append(
+                    ragged.Padding(dim, sizes[name], left, 0 if value is None else value)
+                )
         return paddings
 
     def _joined_at(self, column: Column) -> int | None:
@@ -144,7 +146,9 @@ def _agreed(dim: str, extents: list[Extent], job: Job) -> list[int]:
 def _extra(data: Tensor, like: Column, names: Names) -> Tensor:
     with subclasses_disabled():
         device = like.tensors[0].device
-    return finished(data if device.type == "cpu" else data.to(device), like.carrier, names, like.job)
+    return finished(
+        data if device.type == "cpu" else data.to(device), like.carrier, names, like.job
+    )
 
 
 _CPU = torch.device("cpu")

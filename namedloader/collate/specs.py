@@ -51,8 +51,7 @@ def _by_child(
         if key not in keys and not (kind is Kind.MAPPING and any(key in s for s in samples)):
             raise problem(
                 path,
-                f"{option}= has the key {key!r}, which no sample has. "
-                f"Use one of {_listed(keys)}.",
+                f"{option}= has the key {key!r}, which no sample has. Use one of {_listed(keys)}.",
             )
     return [spec.get(key) for key in keys]
 

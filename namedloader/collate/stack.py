@@ -28,7 +28,7 @@ def common_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
 
 def _stacked(tensors: Any, dim: int, job: Job) -> Tensor:
     first = tensors[0]
-    if job.allocate is None or not job.is_large(first.nbytes * len(tensors)):
+    if job.allocate is None or not job.is_large(first.nbytes * len(tensors)) or first.is_quantized:
         return torch.stack(tensors, dim)
     shape = (*first.shape[:dim], len(tensors), *first.shape[dim:])
     order = _memory_order(tensors) if dim == 0 and first.ndim > 2 else None
@@ -50,7 +50,8 @@ def _memory_order(tensors: Sequence[Tensor]) -> list[int] | None:
     trial = torch.stack(corners * 2)
     if trial.is_contiguous():
         return None
-    return sorted(range(trial.ndim), key=lambda i: -trial.stride(i))
+    strides = trial.stride()
+    return sorted(range(trial.ndim), key=lambda i: -strides[i])
 
 
 def stack_if_simple(values: Any, job: Job) -> Tensor | None:
@@ -72,10 +73,7 @@ def stack_if_simple(values: Any, job: Job) -> Tensor | None:
                 return None
             if job.batch_dim is not None and job.batch_dim in names:
                 return None
-            if carrier == NATIVE:
-                batch = _stack_native(values, job)
-            else:
-                batch = _stacked(values, 0, job)
+            batch = _stack_native(values, job) if carrier == NATIVE else _stacked(values, 0, job)
     except (RuntimeError, TypeError, AttributeError):
         return None  # The careful way finds out what is wrong, and says so.
     if batch is None or (job.in_worker and batch.requires_grad):

@@ -118,16 +118,13 @@ def named(data: Any, *names: Name) -> NamedTensor:
             "Convert it with .as_subclass(torch.Tensor) first if you do not need that."
         )
     cls = data._own_class() if isinstance(data, NamedTensor) else NamedTensor
-    result: NamedTensor
+    is_eager = not is_dynamo_compiling()
     with subclasses_disabled():
-        if is_dynamo_compiling():
-            result = as_named(cls, data, validated(names, data.ndim))
-            return result
-        if not names and carrier_of(data) is not None:
+        if is_eager and not names and carrier_of(data) is not None:
             names = names_of(data)
-        source = native.stripped(data) if native.has_names(data) else data
-        result = as_named(cls, source, validated(names, data.ndim))
-    if vars(data):
+        source = native.stripped(data) if is_eager and native.has_names(data) else data
+        result: NamedTensor = as_named(cls, source, validated(names, data.ndim))
+    if is_eager and vars(data):
         vars(result).update(attributes_of(data))
     return result
 

@@ -162,7 +162,9 @@ def named_result(cls: type[HasNames], result: Any, names: Any, inputs: list[Tens
                 return as_named(cls, result, fitted)
         return adopt(cls, result, fitted) if type(result) is Tensor else result
     if isinstance(result, (tuple, list)) and not isinstance(result, torch.Size):
-        items = [named_result(cls, item, _for_output(names, i), inputs) for i, item in enumerate(result)]
+        items = [
+            named_result(cls, item, _for_output(names, i), inputs) for i, item in enumerate(result)
+        ]
         return type(result)(items)
     return result
 

@@ -127,7 +127,7 @@ def _with_constants(cls: type[HasNames], operation: Operation, base: Method, slo
             if result.__class__ is not Tensor or result.ndim != len(names):
                 return named_result(cls, result, names, [self])
         result.__class__ = cls
-        result._names = names
+        result._names = names  # type: ignore[attr-defined]
         return result
 
     return call

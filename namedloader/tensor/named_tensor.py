@@ -32,6 +32,7 @@ from .signatures import TakesNames
 
 Self = TypeVar("Self", bound="NamedTensor")
 
+_REPR: Any = Tensor.__repr__
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
 
@@ -68,7 +69,7 @@ class NamedTensor(TakesNames):
         return tuple([self.axis(name) for name in names])
 
     def rename(self: Self, /, *names: Any, **mapping: Name) -> Self:
-        """A view with other names: ``rename("a", ...)``, ``rename(old="new")``, ``rename(None)``."""
+        """A renamed view: ``rename("a", ...)``, ``rename(old="new")`` or ``rename(None)``."""
         return self._with_names(self._renamed(names, mapping))
 
     def rename_(self: Self, /, *names: Any, **mapping: Name) -> Self:
@@ -143,7 +144,8 @@ class NamedTensor(TakesNames):
         at = wrapped(self._position(dim), self.ndim)
         names = replaced(self.names, at, *[name for name, _ in pairs])
         result = _unflatten(self, at, [size for _, size in pairs])
-        return result._with_names(validated(names, len(names)))
+        result = result._with_names(validated(names, len(names)))
+        return result
 
     def size(self, dim: int | str | None = None) -> Any:
         """Torch's ``size``, also by name."""
@@ -216,9 +218,9 @@ class NamedTensor(TakesNames):
                 return _SPECIAL[func](*args, **(kwargs or {}))
         return dispatch(cls, func, types, args, kwargs or {})
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         with subclasses_disabled():
-            text = Tensor.__repr__(self, tensor_contents=tensor_contents)
+            text: str = _REPR(self, **options)
         # Up to 2.12, torch adds the names itself.
         return text if "names=(" in text else f"{text[:-1]}, names={self.names})"
 
@@ -268,7 +270,10 @@ _SPECIAL: dict[Any, Any] = {
 }
 # Frequent calls that return no tensor, and so need no rule.
 _QUERIES = frozenset(
-    [getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")]
+    [
+        getattr(Tensor, name).__get__
+        for name in ("shape", "ndim", "dtype", "device", "requires_grad")
+    ]
     + [Tensor.dim, Tensor.numel, Tensor.item, Tensor.data_ptr, Tensor.__len__]
 )
 _ELEMENTWISE = frozenset(func for func, known in OPERATIONS.items() if known.rule is same)

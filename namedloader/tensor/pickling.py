@@ -66,12 +66,16 @@ class PortableTensor(Tensor):
     def __format__(self, format_spec: str) -> str:
         return format(self.as_subclass(Tensor), format_spec)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return repr(self.as_subclass(Tensor))
 
 
 PLAIN_TYPES.add(PortableTensor)
-_TYPES = {"tensor": Tensor, "parameter": torch.nn.Parameter, "portable": PortableTensor}
+_TYPES: dict[str, Any] = {
+    "tensor": Tensor,
+    "parameter": torch.nn.Parameter,
+    "portable": PortableTensor,
+}
 _TYPE_LABELS = {cls: label for label, cls in _TYPES.items()}
 
 

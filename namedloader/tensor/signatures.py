@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .base import HasNames
 
 if TYPE_CHECKING:
-    _method: Callable[..., Any]
+    _method: Callable[..., Any] = getattr
 
     class TakesNames(HasNames):
         all = amax = amin = aminmax = any = argmax = argmin = argsort = chunk = _method

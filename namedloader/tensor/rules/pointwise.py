@@ -58,9 +58,13 @@ def broadcast(*args: Any, out: Any = None, **kwargs: Any) -> Names:
     for tensor in tensors:
         previous, own = names, operand_names(tensor)
         names = unified(previous, own)
-        if names != own and names != previous or len(previous) != len(own):
+        if (names != own and names != previous) or len(previous) != len(own):
             for name in own:
-                if name is not None and occurrences(names, name) > 1 and not _is_outer(name, tensors):
+                if (
+                    name is not None
+                    and occurrences(names, name) > 1
+                    and not _is_outer(name, tensors)
+                ):
                     raise conflict(previous, own, f"{name!r} is at different positions")
     return names
 

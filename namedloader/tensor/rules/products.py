@@ -7,7 +7,17 @@ from typing import Any
 from torch import Tensor
 
 from ..base import operand_names
-from ..names import Name, Names, agreed, all_wrapped, blank, occurrences, removed, unified, without_repeats
+from ..names import (
+    Name,
+    Names,
+    agreed,
+    all_wrapped,
+    blank,
+    occurrences,
+    removed,
+    unified,
+    without_repeats,
+)
 from .pointwise import broadcast
 from .table import rule
 

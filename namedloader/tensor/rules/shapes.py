@@ -154,7 +154,9 @@ def last_diagonal(input: Any, *, offset: int = 0, dim1: Any = -2, dim2: Any = -1
 
 
 @rule("diag_embed")
-def diag_embed(input: Any, offset: int = 0, first: int = -2, second: int = -1, **named: Any) -> Names:
+def diag_embed(
+    input: Any, offset: int = 0, first: int = -2, second: int = -1, **named: Any
+) -> Names:
     names = operand_names(input)[:-1]
     places = all_wrapped([named.get("dim1", first), named.get("dim2", second)], len(names) + 2)
     return inserted(inserted(names, min(places)), max(places))

@@ -1,0 +1,1 @@
+"""Pinning, and copying batches to a device ahead of the loop."""

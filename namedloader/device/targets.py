@@ -1,0 +1,89 @@
+"""Turns `device=` and `pin_memory_device=` into devices that exist."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+
+DeviceOption = str | int | torch.device | None
+
+
+class DeviceError(RuntimeError, ValueError):
+    """A device is misspelled or absent. Torch raises RuntimeError for these."""
+
+
+def _accelerator() -> str | None:
+    current = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return None if current is None else current.type
+
+
+def has_streams(device: torch.device) -> bool:
+    """Whether copies to `device` can come from pinned memory and overlap other work."""
+    return device.type not in ("cpu", "meta", "mps") and device.type == _accelerator()
+
+
+def _parsed(option: str, given: Any) -> torch.device:
+    try:
+        return torch.device(given)
+    except (RuntimeError, TypeError) as error:
+        raise DeviceError(
+            f"{option}={given!r} is not a device here. Use one such as 'cuda:0' or 'cpu'"
+            + (", or 'auto'." if option == "device" else ".")
+        ) from error
+
+
+def _existing(device: torch.device, label: str) -> torch.device:
+    if device.index is None:
+        index = 0 if device.type == "mps" else torch.accelerator.current_device_index()
+        return torch.device(device.type, index)
+    count = torch.accelerator.device_count()
+    if device.index >= count:
+        raise DeviceError(
+            f"{label} asks for {device}, but this process sees {count} {device.type} devices. "
+            f"Choose an index below {count}."
+        )
+    return device
+
+
+def resolved(given: DeviceOption) -> torch.device | None:
+    if given is None:
+        return None
+    if given == "auto":
+        return _automatic()
+    device = _parsed("device", given)
+    if device.type in ("cpu", "meta"):
+        return torch.device(device.type)
+    accelerator = _accelerator()
+    if device.type == accelerator:
+        return _existing(device, f"device={given!r}")
+    try:  # Backends such as XLA work without being torch's accelerator.
+        return torch.empty(0, device=device).device
+    except Exception as error:
+        found = (
+            f"the accelerator here is {accelerator}" if accelerator else "there is no accelerator"
+        )
+        raise DeviceError(
+            f"device={given!r} is not available: {found}. Pass device='auto' to use what there is."
+        ) from error
+
+
+def _automatic() -> torch.device:
+    accelerator, rank = _accelerator(), os.environ.get("LOCAL_RANK", "")
+    if accelerator is None:
+        return torch.device("cpu")
+    # Some launchers show each rank only its own device, and some write -1 for no rank.
+    by_rank = rank.isdigit() and torch.accelerator.device_count() > 1
+    device = torch.device(f"{accelerator}:{int(rank)}" if by_rank else accelerator)
+    return _existing(device, f"device='auto' with LOCAL_RANK={rank}")
+
+
+def pinning_target(pin_memory_device: Any) -> torch.device | None:
+    """None if the option is unset or cannot be honoured, which leaves it to torch."""
+    if not pin_memory_device or _accelerator() is None:
+        return None
+    device = _parsed("pin_memory_device", pin_memory_device)
+    if not has_streams(device):
+        return None
+    return _existing(device, f"pin_memory_device={pin_memory_device!r}")
