@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ from ..tensor.pickling import portable
 from .job import Job, mixed_types, problem
 from .specs import Specs
 
+_attributes = attrgetter("__dict__")  # Faster than vars().
+
 
 def is_array(value: Any) -> bool:
     return isinstance(value, (Tensor, np.ndarray)) or is_data_array(value)
@@ -49,8 +52,8 @@ def finished(
 
 def have_same_attributes(tensors: Sequence[Any], attributes: Any) -> bool:
     if not attributes:
-        return not any(map(vars, tensors))
-    return list(map(vars, tensors)).count(attributes) == len(tensors)
+        return not any(map(_attributes, tensors))
+    return list(map(_attributes, tensors)).count(attributes) == len(tensors)
 
 
 def attribute_lists(tensors: Sequence[Tensor]) -> dict[str, list[Any]]:

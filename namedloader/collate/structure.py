@@ -161,7 +161,10 @@ def _transposed(values: Any, kind: Kind, keys: list[Any], path: Path, job: Job) 
             raise
     getter = itemgetter if kind is Kind.MAPPING else attrgetter
     try:
-        columns = [list(map(getter(key), values)) for key in keys]
+        if len(keys) > 1:  # Visits each sample once.
+            columns = list(zip(*map(getter(*keys), values), strict=True))
+        else:
+            columns = [tuple(map(getter(key), values)) for key in keys]
         if kind is Kind.MAPPING and sum(map(len, values)) > len(keys) * len(values):
             _warn_of_extra_keys(values, path, job)
     except (LookupError, TypeError, AttributeError):

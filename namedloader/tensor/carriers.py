@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -123,10 +124,23 @@ def named(data: Any, *names: Name) -> NamedTensor:
         if is_eager and not names and carrier_of(data) is not None:
             names = names_of(data)
         source = native.stripped(data) if is_eager and native.has_names(data) else data
-        result: NamedTensor = as_named(cls, source, validated(names, data.ndim))
+        result: NamedTensor = as_named(
+            cls, source, _interned(names, data.ndim) if is_eager else validated(names, data.ndim)
+        )
     if is_eager and vars(data):
         vars(result).update(attributes_of(data))
     return result
+
+
+def _interned(names: Names, ndim: int) -> Names:
+    """Datasets name every sample alike. One shared tuple is checked once, and compares faster."""
+    try:
+        return _validated_once(names, ndim)
+    except TypeError:  # Unhashable.
+        return validated(names, ndim)
+
+
+_validated_once = functools.lru_cache(maxsize=1024)(validated)
 
 
 def names_of(tensor: Tensor) -> Names:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._torch_private import PARAMETER_FLAG, subclasses_disabled
-from . import autograd, methods, native
+from . import autograd, methods, native, shortcuts
 from .base import HasNames, operand_names
 from .dispatch import adopt, alias, as_named, dispatch
 from .names import (
@@ -27,7 +27,6 @@ from .names import (
     with_ellipsis_filled,
     wrapped,
 )
-from .rules.table import OPERATIONS, same
 from .signatures import TakesNames
 
 Self = TypeVar("Self", bound="NamedTensor")
@@ -203,20 +202,14 @@ class NamedTensor(TakesNames):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not is_dynamo_compiling():
-            if func in _ELEMENTWISE and len(args) == 1 and not kwargs and type(args[0]) is cls:
-                with subclasses_disabled():
-                    result = func(args[0])
-                if type(result) is Tensor:
-                    result.__class__ = cls
-                    result._names = args[0]._names  # type: ignore[attr-defined]
-                return result
-            if func in _QUERIES:
-                with subclasses_disabled():
-                    return func(*args, **(kwargs or {}))
-            if func in _SPECIAL:
-                return _SPECIAL[func](*args, **(kwargs or {}))
-        return dispatch(cls, func, types, args, kwargs or {})
+        if is_dynamo_compiling():
+            return dispatch(cls, func, types, args, kwargs or {})
+        if func in _QUERIES:
+            with subclasses_disabled():
+                return func(*args, **(kwargs or {}))
+        if func in _SPECIAL:
+            return _SPECIAL[func](*args, **(kwargs or {}))
+        return shortcuts.call(cls, func, types, args, kwargs)
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         with subclasses_disabled():
@@ -274,9 +267,8 @@ _QUERIES = frozenset(
         getattr(Tensor, name).__get__
         for name in ("shape", "ndim", "dtype", "device", "requires_grad")
     ]
-    + [Tensor.dim, Tensor.numel, Tensor.item, Tensor.data_ptr, Tensor.__len__]
+    + [Tensor.dim, Tensor.numel, Tensor.item, Tensor.data_ptr, Tensor.__len__, Tensor.numpy]
 )
-_ELEMENTWISE = frozenset(func for func, known in OPERATIONS.items() if known.rule is same)
 _flatten = methods.override(NamedTensor, "flatten")
 _unflatten = methods.override(NamedTensor, "unflatten")
 methods.install(NamedTensor)

@@ -6,6 +6,7 @@ in blocks of their own. The rest, followed by the pickle and a list of the segme
 
 from __future__ import annotations
 
+import copyreg
 import ctypes
 import io
 import pickle
@@ -24,6 +25,7 @@ from .._torch_private import (
     subclasses_disabled,
 )
 from ..tensor import native
+from ..tensor.arrays import holds_numbers
 from ..tensor.carriers import PLAIN_TYPES
 from ..tensor.named_tensor import NamedTensor
 from ..tensor.pickling import detached_data, dressed, reduce_tensor, traits_of
@@ -40,31 +42,34 @@ Packet = tuple[bytearray | int, int, int, int]
 Borrow = Callable[[list[tuple[int, int]]], list[Any]]
 
 
-class _Packer(ForkingPickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self.pieces: list[Piece] = []
+# ForkingPickler would copy this table for every batch.
+_PROCESS_REDUCERS: dict[type, Any] = vars(ForkingPickler)["_extra_reducers"]
+
+
+class _Packer(pickle.Pickler):
+    pieces: list[Piece]
 
     def reducer_override(self, value: Any) -> Any:
+        cls = type(value)
         if isinstance(value, Tensor):
-            return self._reduce_tensor(value)
-        if type(value) is UntypedStorage:  # From the reducer of a sparse tensor or a subclass.
+            reduction = self._reduce_tensor(value)
+            if reduction is not NotImplemented:
+                return reduction
+        elif cls is UntypedStorage:  # From the reducer of a sparse tensor or a subclass.
             if value.device.type == "cpu" and not is_shared_on_purpose(value):
                 return _storage, (self._add_bytes(value, value.data_ptr(), value.nbytes()),)
-        elif type(value) is np.ndarray and value.nbytes >= OWN_BLOCK_BYTES:
-            if value.flags.c_contiguous and value.dtype.kind in "biufc":
-                data = self._add_bytes(value, value.ctypes.data, value.nbytes)
-                return _array, (data, value.dtype, value.shape)
-        elif type(value) is _Bytes:
-            return _tensor, (value.number,)
-        return NotImplemented
+        elif cls is np.ndarray and _is_bulk(value):
+            number = self._add_bytes(value, value.ctypes.data, value.nbytes)
+            return _array, (number, value.dtype, value.shape)
+        reducer = _PROCESS_REDUCERS.get(cls)
+        return NotImplemented if reducer is None else reducer(value)
 
-    def _add_bytes(self, owner: Any, address: int, nbytes: int) -> _Bytes:
+    def _add_bytes(self, owner: Any, address: int, nbytes: int) -> int:
         number = len(self.pieces)
         self.pieces.append(
             Piece(address, address + nbytes, number, torch.uint8, (nbytes,), None, owner)
         )
-        return _Bytes(number)
+        return number
 
     def _reduce_tensor(self, tensor: Tensor) -> Any:
         cls = type(tensor)
@@ -75,7 +80,7 @@ class _Packer(ForkingPickler):
                     "a non-leaf tensor that requires grad cannot leave its process, since autograd "
                     "cannot follow it. Call detach() on it."
                 )
-            if not is_ours and self._pickles_itself(cls):
+            if not is_ours and _pickles_itself(cls):
                 return NotImplemented
             if not _is_ordinary(tensor):
                 return _reduce_by_torch(tensor) if is_ours else NotImplemented
@@ -87,27 +92,26 @@ class _Packer(ForkingPickler):
         if is_ours:
             label, carrier, names, _, state = traits_of(tensor)
             label = "tensor" if label == "portable" else label
-            args = (_Bytes(number), label, carrier, names, requires_grad, None)
+            args = (number, label, carrier, names, requires_grad)
             # As state, attributes may refer back to the tensor.
-            return dressed, args, state, None, None, _set_attributes
-        traits = (_Bytes(number), cls, names, requires_grad)
+            return _tensor, args, state, None, None, _set_attributes
+        traits = (number, cls, names, requires_grad)
         return _subclass, traits, pickled_state(tensor) or None, None, None, set_pickled_state
 
-    def _pickles_itself(self, cls: type[Tensor]) -> bool:
-        return (
-            cls in self.dispatch_table
-            or cls.__reduce_ex__ is not Tensor.__reduce_ex__
-            or has_own_dispatch(cls)
-        )
+
+def _pickles_itself(cls: type[Tensor]) -> bool:
+    return (
+        cls in _PROCESS_REDUCERS
+        or cls in copyreg.dispatch_table
+        or cls.__reduce_ex__ is not Tensor.__reduce_ex__
+        or has_own_dispatch(cls)
+    )
 
 
-class _Bytes:
-    """Stands in the pickle for the data of one piece."""
-
-    __slots__ = ("number",)
-
-    def __init__(self, number: int) -> None:
-        self.number = number
+def _is_bulk(array: Any) -> bool:
+    return bool(
+        array.nbytes >= OWN_BLOCK_BYTES and array.flags.c_contiguous and holds_numbers(array)
+    )
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
@@ -129,8 +133,11 @@ def _reduce_by_torch(tensor: Tensor) -> Any:
     return tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL) if tensor.is_quantized else NotImplemented
 
 
-def _tensor(number: int) -> Tensor:
-    raise pickle.UnpicklingError("this pickle can be read only with its tensors, by unpack().")
+# A pickle calls these with a piece's number, in place of which `_Unpacker` passes its data.
+
+
+def _tensor(data: Tensor, label: str, carrier: Any, names: Any, requires_grad: bool) -> Tensor:
+    return dressed(data, label, carrier, names, requires_grad, None)
 
 
 def _storage(data: Tensor) -> UntypedStorage:
@@ -152,6 +159,9 @@ def _subclass(data: Tensor, cls: type[Tensor], names: Any, requires_grad: bool) 
     return tensor
 
 
+_BUILDERS: dict[str, Any] = {f.__name__: f for f in (_tensor, _storage, _array, _subclass)}
+
+
 def _set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
     vars(tensor).update(attributes)
 
@@ -164,6 +174,7 @@ def pack(value: Any, pool: Pool | None) -> Packet:
     """With no pool, the packet holds everything."""
     file = io.BytesIO()
     packer = _Packer(file)
+    packer.pieces = []
     packer.dump(value)
     pickle_bytes = file.tell()
     small, large, copies, offset = [], [], [], 0
@@ -197,9 +208,10 @@ class _Unpacker(pickle.Unpickler):
     tensors: dict[int, Tensor]
 
     def find_class(self, module: str, name: str) -> Any:
-        if module == __name__ and name == _tensor.__name__:
-            return self.tensors.__getitem__
-        return super().find_class(module, name)
+        if module != __name__ or name not in _BUILDERS:
+            return super().find_class(module, name)
+        build, tensors = _BUILDERS[name], self.tensors
+        return lambda number, *args: build(tensors[number], *args)
 
 
 def unpack(body: Any, start: int, middle: int, end: int, *, borrow: Borrow | None = None) -> Any:

@@ -13,6 +13,7 @@ import pickle
 import queue
 import selectors
 import socket
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -28,6 +29,9 @@ from .pool import Pool
 # Takes the indices of a task, and says which samples it was for.
 Describe = Callable[[Any], str]
 
+_SHORT_WAIT_SECONDS = 0.0007
+_CAN_YIELD = hasattr(os, "sched_yield")
+
 
 class WorkerEnd:
     current: WorkerEnd
@@ -39,6 +43,7 @@ class WorkerEnd:
         self._channel = Channel(connection)
         self._selector = new_selector()
         self._selector.register(connection, selectors.EVENT_READ)
+        self._is_busy = False
         self._tasks: deque[Any] = deque()
         self._warned: set[str] = set()
         self._warnings: list[tuple[str, str]] = []
@@ -50,7 +55,15 @@ class WorkerEnd:
             self._warnings.append((key, text))
 
     def _wait(self, timeout: float | None) -> None:
-        if not self._selector.select(timeout):
+        start = time.perf_counter()
+        # While tasks come this fast, going to sleep and being woken costs more than the wait.
+        while self._is_busy and time.perf_counter() - start < _SHORT_WAIT_SECONDS:
+            os.sched_yield()
+            if self._channel.read() or self._channel.ended:
+                return
+        is_ready = self._selector.select(timeout)
+        self._is_busy = _CAN_YIELD and time.perf_counter() - start < _SHORT_WAIT_SECONDS
+        if not is_ready:
             raise queue.Empty
         self._channel.read()
 

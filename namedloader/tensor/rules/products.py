@@ -69,7 +69,7 @@ def inner(input: Any, other: Any, **_: Any) -> Names:
     return left[:-1] + right[:-1] if left and right else left + right
 
 
-@rule("torch.tensordot")
+@rule("torch.tensordot", reads_sizes=True)
 def tensordot(input: Any, b: Any, axes: Any = 2, **keywords: Any) -> Names:
     left, right = operand_names(input), operand_names(b)
     axes = keywords.get("dims", axes)

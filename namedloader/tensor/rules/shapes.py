@@ -106,7 +106,7 @@ def view(input: Any, *shape: Any, dtype: Any = None, **_: Any) -> Names | None:
     return names if dtype.itemsize == input.dtype.itemsize else names[:-1] + (None,)
 
 
-@rule("view_as reshape_as")
+@rule("view_as reshape_as", reads_sizes=True)
 def reshape_as(input: Any, other: Any) -> Names | None:
     return operand_names(input) if other is input else None
 
