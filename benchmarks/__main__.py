@@ -1,0 +1,44 @@
+import argparse
+import os
+import platform
+import warnings
+
+import torch
+
+from . import device, loader, memory, operations, padding, variants, workloads
+
+SECTIONS = {
+    module.__name__.rpartition(".")[2]: module
+    for module in (loader, variants, memory, operations, padding, device)
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks",
+        description="\n".join(f"{name}: {module.__doc__}" for name, module in SECTIONS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("sections", nargs="*", metavar="section", help="all, if none is given")
+    parser.add_argument("--workloads", nargs="+", choices=workloads.ALL)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=2, help="of each timed run")
+    parser.add_argument("--no-peers", action="store_true", help="compare with stock alone")
+    parser.add_argument("--chart", metavar="PNG", help="draw the loader section there")
+    parser.add_argument(
+        "--matrix-size", type=int, default=4096, help="of the device section's step"
+    )
+    options = parser.parse_args()
+    for name in options.sections:
+        if name not in SECTIONS:
+            parser.error(f"there is no section {name!r}. Choose from {', '.join(SECTIONS)}.")
+    warnings.filterwarnings("ignore", "Named tensors and all")
+    torch.set_num_threads(1)
+    versions = f"torch {torch.__version__}, Python {platform.python_version()}"
+    print(f"{versions}, {platform.system()} {platform.machine()}, {os.cpu_count()} cores")
+    for name in options.sections or SECTIONS:
+        SECTIONS[name].run(options)
+
+
+if __name__ == "__main__":
+    main()
