@@ -37,10 +37,10 @@ class Layout:
     def arrange(self, columns: list[Column], job: Job) -> dict[str, Tensor]:
         """Set each column's `result`, and return the extra fields."""
         extents: dict[Any, list[Extent]] = {dim: [] for dim in [*self.rules, *self.joined]}
-        uneven = []
+        even, uneven = [], []
         for column in columns:
             if extents.keys().isdisjoint(column.names):
-                column.result = stack(column)
+                even.append(column)
                 continue
             require_dense(column)
             with subclasses_disabled():
@@ -52,6 +52,8 @@ class Layout:
         for name, found in extents.items():
             if not found:
                 raise _no_such_dimension(name, "pad" if name in self.rules else "concat", columns)
+        for column in even:
+            column.result = stack(column)
         sizes = {dim: self._common_size(dim, extents[dim], job) for dim in self.rules}
         extras = self._extras(extents, sizes, job)
         with subclasses_disabled():

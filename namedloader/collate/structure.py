@@ -162,9 +162,9 @@ def _transposed(values: Any, kind: Kind, keys: list[Any], path: Path, job: Job) 
     getter = itemgetter if kind is Kind.MAPPING else attrgetter
     try:
         if len(keys) > 1:  # Visits each sample once.
-            columns = list(zip(*map(getter(*keys), values), strict=True))
+            columns = list(map(list, zip(*map(getter(*keys), values), strict=True)))
         else:
-            columns = [tuple(map(getter(key), values)) for key in keys]
+            columns = [list(map(getter(key), values)) for key in keys]
         if kind is Kind.MAPPING and sum(map(len, values)) > len(keys) * len(values):
             _warn_of_extra_keys(values, path, job)
     except (LookupError, TypeError, AttributeError):

@@ -55,7 +55,7 @@ class Mover:
             return map_leaves(self._moved_now, transfer.batch, _moves_itself)
         with torch.accelerator.device_index(self.device.index):
             current = torch.accelerator.current_stream(self.device.index)
-            current.wait_event(transfer.copied)
+            _wait_for(transfer.copied, current)
             with subclasses_disabled():
                 for copy in transfer.copies:
                     _record_stream(copy, current)
@@ -73,6 +73,10 @@ class Mover:
         overlaps = self.stream is not None and _accepts(value.to, "non_blocking")
         moved = value.to(self.device, non_blocking=True) if overlaps else value.to(self.device)
         return value if moved is None else moved
+
+
+def _wait_for(copied: torch.Event, stream: torch.Stream) -> None:
+    stream.wait_event(copied)
 
 
 def _record_stream(tensor: Tensor, stream: torch.Stream) -> None:

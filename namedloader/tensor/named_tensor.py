@@ -157,6 +157,12 @@ class NamedTensor(TakesNames):
             strides = alias(self).stride() if is_dynamo_compiling() else Tensor.stride(self)
         return strides if dim is None else strides[self._position(dim)]
 
+    def pin_memory(self, *args: Any, **kwargs: Any) -> Any:
+        """Torch's ``pin_memory``, keeping attributes too, since a stock loader pins this way."""
+        from .carriers import transformed  # It needs this class.
+
+        return transformed(self, lambda data: data.pin_memory(*args, **kwargs))
+
     def _position(self, dim: int | str) -> int:
         return self.axis(dim) if isinstance(dim, str) else dim
 

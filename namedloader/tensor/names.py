@@ -119,6 +119,12 @@ def agreed(left: Names, right: Names) -> Names:
     return tuple([b if a is None else a if b is None or a == b else None for a, b in pairs])
 
 
+def sole(candidates: Sequence[Name]) -> Names:
+    """One dimension, which is named if the candidates that have a name agree on it."""
+    names = [name for name in candidates if name is not None]
+    return (names[0],) if names and occurrences(names, names[0]) == len(names) else blank(1)
+
+
 def ellipsis_position(names: Sequence[Any]) -> int | None:
     found = [i for i, name in enumerate(names) if name is Ellipsis or name == "..."]
     if len(found) > 1:

@@ -157,6 +157,9 @@ class Results(_Queue):
         for link in self.links:
             link.channel.hang_up()
 
+    def release(self) -> None:
+        self._selector.close()  # It is in a cycle, which would hold each process's descriptors.
+
 
 class DoneEvent:
     def __init__(self, results: Results) -> None:
@@ -232,6 +235,7 @@ class Transport:
                 link.process.join()
             link.release()
             link.sweep()
+        self._results.release()
 
     @classmethod
     def _abandon_all(cls) -> None:

@@ -122,7 +122,7 @@ class NamedSource:
     """For macOS and Windows. A name lasts only until the main process has opened it."""
 
     def __init__(self) -> None:
-        self._prefix = f"/nl{secrets.token_hex(8)}"  # macOS allows 31 characters.
+        self._prefix = f"/nl{os.getpid():x}-{secrets.token_hex(5)}"  # macOS allows 31 characters.
         self._unopened = 0
 
     def _map(self, block: int, size: int, create: bool) -> Mapping:

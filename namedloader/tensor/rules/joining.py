@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from ..base import operand_names
-from ..names import Names, conflict, inserted, removed, unified, without_repeats, wrapped
+from ..names import Names, conflict, inserted, removed, sole, unified, without_repeats, wrapped
 from .shapes import at_least, listed
 from .table import rule, same
 
@@ -33,20 +34,28 @@ def stack(tensors: Any, dim: Any = 0, **_: Any) -> Names:
     return inserted(names, wrapped(dim, len(names) + 1))
 
 
+def _common_when_raised(tensors: Any, raised: Callable[[Names], Names]) -> Names:
+    all_names = [raised(operand_names(tensor)) for tensor in tensors]
+    if len({tensor.ndim for tensor in tensors}) == 1:
+        return _common(all_names)
+    # Beside a matrix, a vector may be meant as a row or as a column.
+    holders = [[names[i] for names in all_names] for i in range(len(all_names[0]))]
+    return tuple([name for candidates in holders for name in sole(candidates)])
+
+
 @rule("torch.vstack torch.row_stack")
 def vstack(tensors: Any, **_: Any) -> Names:
-    return _common([at_least(operand_names(tensor), 2) for tensor in tensors])
+    return _common_when_raised(tensors, lambda names: at_least(names, 2))
 
 
 @rule("torch.dstack")
 def dstack(tensors: Any, **_: Any) -> Names:
-    return _common([at_least(operand_names(tensor), 3) for tensor in tensors])
+    return _common_when_raised(tensors, lambda names: at_least(names, 3))
 
 
 @rule("torch.column_stack")
 def column_stack(tensors: Any, **_: Any) -> Names:
-    columns = [operand_names(tensor) for tensor in tensors]
-    return _common([names + (None,) * (2 - len(names)) for names in columns])
+    return _common_when_raised(tensors, lambda names: names + (None,) * (2 - len(names)))
 
 
 @rule("torch.meshgrid")

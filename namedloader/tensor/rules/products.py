@@ -12,9 +12,8 @@ from ..names import (
     Names,
     agreed,
     all_wrapped,
-    blank,
-    occurrences,
     removed,
+    sole,
     unified,
     without_repeats,
 )
@@ -117,13 +116,8 @@ def einsum(equation: str, *operands: Any) -> Names:
         output = ["."] + sorted([key for key, seen in candidates.items() if len(seen) == 1])
     result: Names = ()
     for letter in output:
-        result += batch if letter == "." else _sole(candidates[letter])
+        result += batch if letter == "." else sole(candidates[letter])
     return result
-
-
-def _sole(candidates: list[Name]) -> Names:
-    names = [name for name in candidates if name is not None]
-    return (names[0],) if names and occurrences(names, names[0]) == len(names) else blank(1)
 
 
 @rule("""
