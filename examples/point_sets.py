@@ -31,7 +31,7 @@ class SetClassifier(nn.Module):
         )
 
     def forward(self, batch):
-        features = self.each_point(batch["points"]).refine_names(..., "feature")
+        features = self.each_point(batch["points"])
         mask = batch["mask"].align_as(features)
         pooled = (features * mask).sum("point") / mask.sum("point")
         return self.head(pooled).refine_names("batch", "digit")

@@ -89,21 +89,21 @@ class NamedTensor(TakesNames):
         return self._with_names(refined)
 
     def align_to(self: Self, *names: Any) -> Self:
-        """A view in the order of `names`. A new name adds a dimension of size one, and ``...``
-        stands for those not listed."""
+        """A view in the order of `names`. A new name or ``None`` adds a dimension of size one,
+        and ``...`` stands for those not listed."""
         current = self.names
         at = ellipsis_position(names)
         listed = names if at is None else replaced(names, at)
-        if None in validated(listed, len(listed)):
-            raise NamingError(f"cannot align to {names}: use '...' for unnamed dimensions.")
-        rest = [i for i, name in enumerate(current) if name not in listed]
+        if None in validated(listed, len(listed)) and at is not None:
+            raise NamingError(f"cannot align to {names}: '...' already stands for unnamed ones.")
+        rest = [i for i, name in enumerate(current) if name is None or name not in listed]
         if rest and at is None:
             raise NamingError(
                 f"cannot align {current} to {names}: every dimension must be named and listed. "
                 "Add the missing names or '...', or name dimensions with refine_names()."
             )
         split = len(listed) if at is None else at
-        sources = [current.index(name) if name in current else None for name in listed]
+        sources = [current.index(name) if name and name in current else None for name in listed]
         sources = [*sources[:split], *rest, *sources[split:]]
         view = self.permute([source for source in sources if source is not None])
         for i, source in enumerate(sources):
