@@ -1,0 +1,167 @@
+import multiprocessing
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils.data import DataLoader
+
+from namedloader import NamedDataLoader, NamedTensor, describe, named
+from namedloader.device import transfer
+from support import CARRIERS, Calls, Pictures, assert_pictures, assert_same, filled, identity
+
+
+class Foreign(torch.Tensor):
+    pass
+
+
+class Volume(NamedTensor):
+    pass
+
+
+def values(batches):
+    return [batch.cpu().unique().item() for batch in batches]
+
+
+@pytest.mark.parametrize("carrier", CARRIERS)
+def test_batches_arrive_with_names_and_attributes(accelerator, carrier, workers):
+    loader = NamedDataLoader(Pictures(carrier), 4, num_workers=workers, device=accelerator)
+    batches = list(loader)
+    assert len(loader) == 2
+    assert {field.device for batch in batches for field in batch.values()} == {accelerator}
+    assert_pictures(batches, carrier)
+    assert torch.accelerator.current_device_index() == 0
+
+
+def test_subclasses_and_objects_that_move_themselves(accelerator, workers):
+    def sample(_):
+        ones = torch.ones(2)
+        return (
+            ones.as_subclass(Foreign),
+            ones.as_subclass(Volume).rename("x"),
+            pack_sequence([ones]),
+        )
+
+    options = {"num_workers": workers, "collate_fn": identity, "device": accelerator}
+    ((foreign, volume, packed),) = NamedDataLoader(Calls(sample, 1), None, **options)
+    assert (type(foreign), type(volume), volume.names) == (Foreign, Volume, ("x",))
+    assert {foreign.device, volume.device, packed.data.device} == {accelerator}
+    assert packed.batch_sizes.is_cpu
+
+
+def test_copies_are_pinned_ahead_and_on_a_side_stream(fake):
+    batches = iter(NamedDataLoader(Calls(filled, 6), num_workers=2, device="fake:1"))
+    next(batches)
+    copies = [entry for entry in fake.take_log() if entry.what.startswith("h2d")]
+    assert [(entry.what, entry.tracked) for entry in copies] == [("h2d_async", True)] * 2
+    assert torch.accelerator.current_stream(1).stream_id not in {entry.stream for entry in copies}
+
+
+def test_nothing_touches_device_0(fake, workers):
+    list(NamedDataLoader(Pictures(), 4, num_workers=workers, device="fake:1"))
+    assert {entry.device for entry in fake.take_log()} == {1}
+
+
+def read_at_once(loader):
+    return [batch.cpu()[0, 0].item() for batch in loader]
+
+
+def read_after_dropping(loader):
+    clones = [batch.clone() for batch in loader]
+    torch.accelerator.synchronize(loader.target_device)
+    return [clone.cpu()[0, 0].item() for clone in clones]
+
+
+@pytest.mark.parametrize("schedule", [read_at_once, read_after_dropping])
+def test_no_race(accelerator, schedule, workers):
+    loader = NamedDataLoader(Calls(filled, 8), num_workers=workers, device=accelerator)
+    assert schedule(loader) == list(range(8))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "guard"), [(read_at_once, "_wait_for"), (read_after_dropping, "_record_stream")]
+)
+def test_each_schedule_fails_without_its_guard(fake, schedule, guard, workers, monkeypatch):
+    monkeypatch.setattr(transfer, guard, lambda *args: None)
+    loader = NamedDataLoader(Calls(filled, 8), num_workers=workers, device="fake:1")
+    assert schedule(loader) != list(range(8))
+    torch.accelerator.synchronize(1)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_early_exit(accelerator, persistent):
+    before = set(multiprocessing.active_children())
+    options = {"num_workers": 2, "persistent_workers": persistent, "device": accelerator}
+    loader = NamedDataLoader(Calls(filled, 5), **options)
+    for stop in (1, 5, 4):
+        assert values(batch for _, batch in zip(range(stop), loader, strict=False)) == [
+            *range(stop)
+        ]
+    assert values(loader) == [*range(5)]
+    del loader
+    assert set(multiprocessing.active_children()) <= before
+
+
+def test_an_error_comes_in_its_turn(accelerator, workers):
+    dataset = Calls(lambda i: filled(6 // (i - 1)), 4)
+    batches = iter(NamedDataLoader(dataset, num_workers=workers, device=accelerator))
+    assert values([next(batches)]) == [-6]
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert values(batches) == [6, 3]
+
+
+class LazySampler:
+    def __iter__(self):
+        return (int(torch.randint(100, ())) for _ in range(9))
+
+
+def test_random_streams_are_those_of_stock(accelerator, workers):
+    def history(cls, **options):
+        torch.manual_seed(0)
+        dataset = Calls(lambda i: torch.rand(1) + i, 0)
+        loader = cls(dataset, sampler=LazySampler(), num_workers=workers, **options)
+        return [(batch.cpu(), torch.rand(1)) for batch in loader]
+
+    assert_same(history(NamedDataLoader, device=accelerator), history(DataLoader))
+
+
+def test_auto(accelerator, monkeypatch):
+    loader = NamedDataLoader([1], device="auto")
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    assert loader.target_device == torch.device(accelerator.type, 0)
+    with torch.accelerator.device_index(accelerator.index):
+        assert loader.target_device == accelerator
+    monkeypatch.setenv("LOCAL_RANK", str(accelerator.index))
+    assert (loader.device, next(iter(loader)).device) == ("auto", accelerator)
+
+
+@pytest.mark.parametrize("option", ["device", "pin_memory_device"])
+def test_an_index_that_does_not_exist(accelerator, option):
+    absent = f"{accelerator.type}:{accelerator.index + 1}"
+    loader = NamedDataLoader([1], num_workers=1, pin_memory=True, **{option: absent})
+    with pytest.raises(RuntimeError, match=f"{option}='{absent}'.*Choose an index below"):
+        iter(loader)
+
+
+def test_describe_reads_no_device_memory(fake):
+    (batch,) = NamedDataLoader(Calls(filled, 1), device="fake:1")
+    assert "fake:1" in describe(batch)
+    assert fake.take_log("d2h") == []
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_devices_without_streams(device, workers):
+    (batch,) = NamedDataLoader([named(torch.ones(2), "x")], num_workers=workers, device=device)
+    assert (batch.device.type, batch.names) == (device, ("batch", "x"))
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="there is an accelerator")
+def test_auto_falls_back_to_the_cpu():
+    assert NamedDataLoader([1], device="auto").target_device == torch.device("cpu")
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "gpu", 99])
+def test_a_device_that_does_not_exist_starts_no_worker(device, monkeypatch):
+    monkeypatch.delattr("os.fork")
+    with pytest.raises(RuntimeError, match=f"device={device!r}"):
+        iter(NamedDataLoader([1], num_workers=1, device=device))

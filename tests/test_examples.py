@@ -1,0 +1,33 @@
+import re
+
+from PIL import Image
+
+from support import ROOT, run_python, torchrun
+
+EXAMPLES = ROOT / "examples"
+
+
+def percentages(output):
+    return [float(number) for number in re.findall(r": ([\d.]+)%", output)]
+
+
+def test_digits():
+    assert percentages(run_python(EXAMPLES / "digits.py"))[0] >= 95
+
+
+def test_point_sets():
+    assert percentages(run_python(EXAMPLES / "point_sets.py"))[0] >= 90
+
+
+def test_mri(tmp_path):
+    zero_filled, reconstructed = percentages(run_python(EXAMPLES / "mri.py", cwd=tmp_path))
+    assert reconstructed < zero_filled / 4
+    with Image.open(tmp_path / "mri.png") as image:
+        assert image.getextrema() == (0, 255)
+
+
+def test_distributed():
+    output = run_python(*torchrun(), EXAMPLES / "distributed.py", "--compare")
+    assert "names: ('batch', 'height', 'width')" in output
+    assert output.count("each sample once: True") == 6
+    assert "same weights as with plain tensors: True" in output

@@ -1,0 +1,114 @@
+"""A failure in a worker reaches the loop as an exception."""
+
+import os
+import signal
+import sys
+import threading
+
+import pytest
+import torch
+
+from namedloader import NamedDataLoader
+from namedloader.transport.worker import WorkerEnd
+from support import LARGE, Calls, filled, identity
+
+pytestmark = pytest.mark.usefixtures("source")
+
+
+def loader_of(function, length=3, **options):
+    options = {"num_workers": 1, "collate_fn": identity, **options}
+    return NamedDataLoader(Calls(function, length), None, **options)
+
+
+@pytest.mark.parametrize(
+    ("make", "kind", "message"),
+    [
+        (threading.Lock, TypeError, "cannot pickle"),
+        (lambda: lambda: 0, Exception, "local object"),
+        (lambda: torch.ones(2, requires_grad=True) * 2, RuntimeError, r"detach\(\)"),
+    ],
+)
+def test_a_batch_that_cannot_be_sent(make, kind, message):
+    batches = iter(loader_of(lambda i: {"good": filled(i), "odd": make() if i == 1 else 0}))
+    assert next(batches)["good"][0] == 0
+    with pytest.raises(kind, match=rf"(?s){message}.*batch\['odd'\].*asked for 1"):
+        next(batches)
+    assert next(batches)["good"][0] == 2
+
+
+def test_an_exception_whose_class_cannot_be_pickled():
+    class Local(ValueError):
+        pass
+
+    def read_scan(index):
+        raise Local("corrupt scan")
+
+    with pytest.raises(ValueError, match=r"(?s)in read_scan.*Local: corrupt scan"):
+        list(loader_of(read_scan))
+
+
+def test_an_exception_whose_class_only_the_worker_has():
+    def fail(index):
+        globals()["Late"] = type("Late", (OSError,), {"__module__": __name__})
+        raise globals()["Late"]("gone")
+
+    with pytest.raises(OSError, match="Late: gone"):
+        list(loader_of(fail))
+
+
+class Fragile:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+def test_a_batch_that_cannot_be_unpickled():
+    batches = iter(loader_of(lambda i: (filled(i), Fragile() if i == 0 else 0)))
+    with pytest.raises(ValueError, match="not a number"):
+        next(batches)
+    assert [image[0].item() for image, _ in batches] == [1, 2]
+
+
+def test_a_dataset_that_cannot_be_unpickled():
+    loader = loader_of(Fragile(), multiprocessing_context="forkserver")
+    with pytest.raises(ValueError, match=r"(?s)unpickling the dataset.*not a number"):
+        list(loader)
+
+
+@pytest.mark.filterwarnings("ignore:Got pickle error")
+def test_a_dataset_that_cannot_be_pickled():
+    with pytest.raises(TypeError, match="cannot pickle"):
+        iter(loader_of(threading.Lock(), multiprocessing_context="spawn"))
+
+
+def test_an_index_that_cannot_be_pickled():
+    with pytest.raises(TypeError, match="cannot pickle"):
+        list(loader_of(identity, sampler=[0, threading.Lock()]))
+
+
+def test_a_failing_worker_init_fn():
+    with pytest.raises(ZeroDivisionError):
+        list(loader_of(identity, worker_init_fn=lambda worker: 1 / worker))
+
+
+def test_a_worker_that_exits():
+    with pytest.raises(RuntimeError, match="exited unexpectedly"):
+        list(loader_of(lambda _: sys.exit(0)))
+
+
+def test_a_killed_worker_leaves_held_batches_intact():
+    batches = iter(loader_of(lambda i: (filled(i), os.getpid()), 1000, num_workers=2))
+    held = [next(batches) for _ in range(4)]
+    with pytest.raises(RuntimeError, match="DataLoader worker"):
+        os.kill(held[0][1], signal.SIGKILL)
+        list(batches)
+    del batches
+    assert [image.unique().item() for image, _ in held] == [0, 1, 2, 3]
+
+
+def test_a_worker_killed_while_it_fills_a_block():
+    def die_in_collation(index):
+        WorkerEnd.current.pool.allocate((LARGE,), torch.float32, 4 * LARGE)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    with pytest.raises(RuntimeError, match="DataLoader worker"):
+        list(loader_of(die_in_collation))
