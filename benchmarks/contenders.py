@@ -49,7 +49,7 @@ def torchdata_threads(workload, batches):
     def load(batch):
         return default_collate([data[i] for i in batch])
 
-    mapper = nodes.ParallelMapper(indices, load, WORKERS, max_concurrent=2 * WORKERS)
+    mapper = nodes.ParallelMapper(indices, load, WORKERS)
     return nodes.Loader(mapper)
 
 

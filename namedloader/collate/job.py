@@ -42,7 +42,8 @@ class Job:
         return f"sample {index!r}" if isinstance(index, str) else f"sample {index}"
 
     def is_large(self, nbytes: int) -> bool:
-        return self.allocate is not None and nbytes >= LARGE_BYTES
+        # A stock worker would move even the smallest field to shared memory afterwards.
+        return self.allocate is not None and nbytes >= (1 if self.portable else LARGE_BYTES)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> torch.Tensor:
         """Contiguous memory for a field, in the place where the batch will be read."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,14 +15,14 @@ from . import ragged
 from .column import Column, finished
 from .job import CollateError, Job, field
 from .options import Concat, Pad, size_rules
-from .stack import require_dense, stack
+from .stack import stack
 
 
 class Extent(NamedTuple):
     """One field's size along a dimension, in each sample."""
 
     column: Column
-    sizes: list[int]
+    sizes: tuple[int, ...]
 
 
 class Layout:
@@ -42,13 +43,11 @@ class Layout:
             if extents.keys().isdisjoint(column.names):
                 even.append(column)
                 continue
-            require_dense(column)
             with subclasses_disabled():
-                shapes = [tensor.shape for tensor in column.tensors]
-            uneven.append((column, shapes))
-            for dim, name in enumerate(column.names):
+                uneven.append(ragged.Ragged(column))
+            for name, lengths in zip(column.names, uneven[-1].sizes, strict=True):
                 if name in extents:
-                    extents[name].append(Extent(column, [shape[dim] for shape in shapes]))
+                    extents[name].append(Extent(column, lengths))
         for name, found in extents.items():
             if not found:
                 raise _no_such_dimension(name, "pad" if name in self.rules else "concat", columns)
@@ -57,9 +56,9 @@ class Layout:
         sizes = {dim: self._common_size(dim, extents[dim], job) for dim in self.rules}
         extras = self._extras(extents, sizes, job)
         with subclasses_disabled():
-            for column, shapes in uneven:
-                paddings = self._paddings(column, sizes)
-                column.result = ragged.write(column, shapes, paddings, self._joined_at(column))
+            for each in uneven:
+                column = each.column
+                column.result = each.write(self._paddings(column, sizes), self._joined_at(column))
         return extras
 
     def _common_size(self, dim: str, extents: list[Extent], job: Job) -> int:
@@ -132,7 +131,7 @@ def _no_such_dimension(name: str, option: str, columns: list[Column]) -> Collate
     )
 
 
-def _agreed(dim: str, extents: list[Extent], job: Job) -> list[int]:
+def _agreed(dim: str, extents: list[Extent], job: Job) -> tuple[int, ...]:
     first = extents[0]
     for column, sizes in extents[1:]:
         if sizes != first.sizes:
@@ -156,13 +155,19 @@ def _extra(data: Tensor, like: Column, names: Names) -> Tensor:
 _CPU = torch.device("cpu")
 
 
+@functools.lru_cache(maxsize=16)
+def _rows_by_length(size: int, left: bool) -> Any:
+    """Row `n` is the mask of a sample of length `n`. The rows overlap, in `2 * size` bytes."""
+    ramp = np.repeat([not left, left], size)
+    return np.ndarray((size + 1, size), bool, ramp, 0 if left else size, (1 if left else -1, 1))
+
+
 def _mask(lengths: Any, sizes: list[int], left: bool, job: Job) -> Tensor:
     mask = job.empty((lengths.shape[1], *sizes), torch.bool, _CPU)
     real: Any = None
     for dim, size in enumerate(sizes):
-        steps = np.arange(size - 1, -1, -1) if left else np.arange(size)
         shape = [size if other == dim else 1 for other in range(len(sizes))]
-        along = steps.reshape(shape) < lengths[dim].reshape(-1, *[1] * len(sizes))
+        along = _rows_by_length(size, left)[lengths[dim]].reshape(len(mask), *shape)
         real = along if real is None else real & along
     mask.copy_(torch.from_numpy(real))  # Writing through numpy() would freeze the mask's storage.
     return mask

@@ -6,15 +6,18 @@ import ctypes
 import functools
 import math
 import numbers
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..tensor.names import inserted
+from ..tensor.arrays import address_space
 from .column import Column
-from .job import LARGE_BYTES
-from .stack import common_dtype, require_alike
+from .stack import common_dtype, require_alike, require_dense
+
+# A batch this small stays in the cache, so filling all of it first costs less than finding gaps.
+_CACHED_BYTES = 1 << 19
 
 
 class Padding(NamedTuple):
@@ -24,70 +27,78 @@ class Padding(NamedTuple):
     value: Any
 
 
-def write(
-    column: Column, shapes: list[torch.Size], paddings: list[Padding], joined: int | None
-) -> Tensor:
-    """Call with subclasses disabled. `joined` is the dimension to concatenate along, if any."""
-    tensors, first = column.tensors, column.tensors[0]
-    free = [padding.dim for padding in paddings] + ([] if joined is None else [joined])
-    shape = list(shapes[0])
-    fixed = [dim for dim in range(len(shape)) if dim not in free]
-    if any(len({sizes[dim] for sizes in shapes}) > 1 for dim in fixed):
-        require_alike(column, free)
-    if len({(tensor.dtype, tensor.device) for tensor in tensors}) > 1:
-        require_alike(column, free)
-        dtype, uniform = common_dtype(tensors), False
-    else:
-        dtype, uniform = first.dtype, True
-    for padding in paddings:
-        shape[padding.dim] = padding.size
-        _require_representable(column, padding.value, dtype)
-    at = column.batch_at or 0
-    if joined is None:
-        shape.insert(at, len(tensors))
-    else:
-        shape[joined] = sum(sizes[joined] for sizes in shapes)
-    if not paddings and not column.job.in_worker:
-        return column.finish(torch.cat(tensors, joined or 0).contiguous(), column.names)
+_traits = attrgetter("dtype", "is_cpu", "layout", "is_nested", "requires_grad")
 
-    out = column.job.empty(tuple(shape), dtype, first.device)
-    if not paddings:
-        torch.cat(tensors, joined or 0, out=out)
-    elif free == [0] and at == 0 and uniform and _is_raw_memory(tensors):
-        _pad_rows(out, tensors, shapes, paddings[0])
-    else:
-        _pad_anyhow(out, tensors, shapes, paddings, at, joined)
-    names = inserted(column.names, at, column.job.batch_dim) if joined is None else column.names
-    return column.finish(out, names)
+
+class Ragged:
+    """A column and its samples' sizes. Use it with subclasses disabled."""
+
+    def __init__(self, column: Column) -> None:
+        self.column, tensors = column, column.tensors
+        usual = (tensors[0].dtype, True, torch.strided, False, False)
+        self._is_usual = list(map(_traits, tensors)).count(usual) == len(tensors)
+        if not self._is_usual:
+            require_dense(column)
+        self.shapes = list(map(attrgetter("shape"), tensors))
+        # For each dimension, its size in each sample.
+        self.sizes = list(zip(*self.shapes, strict=True))
+
+    def write(self, paddings: list[Padding], joined: int | None) -> Tensor:
+        """`joined` is the dimension to concatenate along, if any."""
+        column, tensors = self.column, self.column.tensors
+        free = [padding.dim for padding in paddings] + ([] if joined is None else [joined])
+        differ = any(len(set(each)) > 1 for dim, each in enumerate(self.sizes) if dim not in free)
+        if differ or not self._is_usual:
+            require_alike(column, free)
+        dtype = tensors[0].dtype if self._is_usual else common_dtype(tensors)
+        shape = list(self.shapes[0])
+        for padding in paddings:
+            shape[padding.dim] = padding.size
+            _require_representable(column, padding.value, dtype)
+        at = column.batch_at or 0
+        if joined is None:
+            shape.insert(at, len(tensors))
+        else:
+            shape[joined] = sum(self.sizes[joined])
+        if not paddings and not column.job.in_worker:
+            return column.finish(torch.cat(tensors, joined or 0).contiguous(), column.names)
+
+        out = column.job.empty(tuple(shape), dtype, tensors[0].device)
+        if not paddings:
+            torch.cat(tensors, joined or 0, out=out)
+        elif free == [0] and at == 0 and self._is_usual and _is_raw_memory(tensors):
+            _pad_rows(out, tensors, self.sizes[0], paddings[0])
+        else:
+            _pad_anyhow(out, tensors, self.shapes, paddings, at, joined)
+        return column.finish(out, column.batch_names() if joined is None else column.names)
 
 
 def _is_raw_memory(tensors: list[Tensor]) -> bool:
     """Whether copying bytes is the same as copying values."""
     first = tensors[0]
     return (
-        first.is_cpu
-        and not first.is_quantized
+        not first.is_quantized
         and all(map(Tensor.is_contiguous, tensors))
         and not any(map(Tensor.is_neg, tensors))
         and not (first.dtype.is_complex and any(map(Tensor.is_conj, tensors)))
-        and not any(tensor.requires_grad for tensor in tensors)
     )
 
 
-def _pad_rows(out: Tensor, tensors: list[Tensor], shapes: Any, padding: Padding) -> None:
+def _pad_rows(out: Tensor, tensors: list[Tensor], lengths: Any, padding: Padding) -> None:
     """Padding along the first dimension, where a torch call per sample costs more than the copy."""
     step = math.prod(out.shape[2:]) * out.element_size()
-    row, target = padding.size * step, out.data_ptr()
-    gaps = [row - sizes[0] * step for sizes in shapes]
-    if out.nbytes < LARGE_BYTES:
+    row, target, left = padding.size * step, out.data_ptr(), padding.left
+    # In a large batch, only the gaps are written.
+    zeroes_gaps = out.nbytes >= _CACHED_BYTES and str(padding.value) in ("0", "0.0", "False")
+    if not zeroes_gaps:
         out.fill_(padding.value)
-    else:
-        filler = out.new_full((max(gaps) // out.element_size(),), padding.value)
-        for i, gap in enumerate(gaps):
-            start = i * row if padding.left else (i + 1) * row - gap
-            ctypes.memmove(target + start, filler.data_ptr(), gap)
-    for source, gap in zip(map(Tensor.data_ptr, tensors), gaps, strict=True):
-        ctypes.memmove(target + gap if padding.left else target, source, row - gap)
+    memory = address_space()
+    for source, length in zip(map(Tensor.data_ptr, tensors), lengths, strict=True):
+        nbytes = length * step
+        start = target + row - nbytes if left else target
+        memory[start : start + nbytes] = memory[source : source + nbytes]
+        if zeroes_gaps:
+            ctypes.memset(target if left else target + nbytes, 0, row - nbytes)
         target += row
 
 
@@ -99,7 +110,7 @@ def _pad_anyhow(
     batch_at: int,
     joined: int | None,
 ) -> None:
-    filled = out.nbytes < LARGE_BYTES and len({padding.value for padding in paddings}) == 1
+    filled = out.nbytes < _CACHED_BYTES and len({padding.value for padding in paddings}) == 1
     if filled:
         out.fill_(paddings[0].value)
     start = 0

@@ -57,28 +57,37 @@ def _memory_order(tensors: Sequence[Tensor]) -> list[int] | None:
 def stack_if_simple(values: Any, job: Job) -> Tensor | None:
     """The batch if all samples are alike, leaving most checks to torch. Else None."""
     first = values[0]
-    carrier: Carrier = None
-    names: Any = ()
+    carrier: Carrier
     try:
-        with subclasses_disabled():
-            if type(first) is NamedTensor:
-                carrier, names = NamedTensor, first._names
-                if not have_same_attributes(values, {NAMES_ATTRIBUTE: names}):
+        if type(first) is NamedTensor:
+            carrier, names = NamedTensor, first._names or ()
+            if not have_same_attributes(values, {NAMES_ATTRIBUTE: names}):
+                return None
+            with subclasses_disabled():
+                batch = _stacked(values, 0, job) if _is_dense(first) else None
+                if batch is None or (job.in_worker and batch.requires_grad):
                     return None
-            elif type(first) is not Tensor or not have_same_attributes(values, {}):
+        elif type(first) is not Tensor or not have_same_attributes(values, None):
+            return None
+        else:
+            carrier = NATIVE if native.has_names(first) else None
+            if not _is_dense(first):
                 return None
-            elif native.has_names(first):
-                carrier, names = NATIVE, native.names(first)
-            if first.layout is not torch.strided or first.is_nested:
+            batch = _stack_native(values, job) if carrier else _stacked(values, 0, job)
+            if batch is None or (job.in_worker and batch.requires_grad):
                 return None
-            if job.batch_dim is not None and job.batch_dim in names:
-                return None
-            batch = _stack_native(values, job) if carrier == NATIVE else _stacked(values, 0, job)
+            if carrier is None:
+                return batch
+            names = native.names(first)
     except (RuntimeError, TypeError, AttributeError):
         return None  # The careful way finds out what is wrong, and says so.
-    if batch is None or (job.in_worker and batch.requires_grad):
+    if job.batch_dim is not None and job.batch_dim in names:
         return None
-    return batch if carrier is None else finished(batch, carrier, (job.batch_dim, *names), job)
+    return finished(batch, carrier, (job.batch_dim, *names), job)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
 
 
 def _stack_native(values: Any, job: Job) -> Tensor | None:

@@ -16,6 +16,7 @@ from .. import _torch_private as stock
 from ..tensor.arrays import is_data_array
 from ..tensor.carriers import is_foreign
 from ..tensor.containers import Kind, Path, keys_of, kind_of, rebuilt
+from ..tensor.named_tensor import NamedTensor
 from . import checks
 from .column import Column
 from .job import CollateError, Job, described, field, mixed_types, problem
@@ -52,6 +53,11 @@ def _registered(value: Any) -> Callable[..., Any] | None:
     return function
 
 
+def _tensors_are_ours() -> bool:
+    functions = stock.collate_functions
+    return functions.get(Tensor) in _FOR_ARRAYS and NamedTensor not in functions
+
+
 def collate(
     values: Any, path: Path, specs: Specs | None, job: Job, waiting: list[Column] | None
 ) -> Any:
@@ -73,10 +79,12 @@ def collate(
     keys = keys_of(first, kind)
     columns = _transposed(values, kind, keys, path, job)
     children: Any = for_children(specs, kind, keys, values, path) if specs else [None] * len(keys)
-    fields = {
-        key: collate(column, (*path, key), child, job, waiting)
-        for key, column, child in zip(keys, columns, children, strict=True)
-    }
+    fields = {}
+    # With no options, a field of tensors skips the choices above.
+    is_direct = specs is None and _tensors_are_ours()
+    for key, column, child in zip(keys, columns, children, strict=True):
+        batch = stack_if_simple(column, job) if is_direct else None
+        fields[key] = collate(column, (*path, key), child, job, waiting) if batch is None else batch
     template = [] if kind is Kind.SEQUENCE and isinstance(first, tuple) else first
     return rebuilt(template, kind, fields) if waiting is None else Branch(template, kind, fields)
 

@@ -1,12 +1,15 @@
-"""NumPy and xarray arrays as tensors."""
+"""Memory that is not yet a tensor: NumPy and xarray arrays, and bare addresses."""
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from typing import Any
 
 import numpy as np
 import torch
+
+_EVERY_BYTE = ctypes.c_ubyte * sys.maxsize
 
 
 def is_data_array(value: Any) -> bool:
@@ -17,6 +20,11 @@ def is_data_array(value: Any) -> bool:
 
 def holds_numbers(array: Any) -> bool:
     return array.dtype.kind in "biufc"
+
+
+def address_space() -> memoryview:
+    """This process's memory, indexed by address. Small copies cost far less than with ctypes."""
+    return memoryview(_EVERY_BYTE.from_address(0)).cast("B")
 
 
 def from_array(array: Any) -> torch.Tensor:

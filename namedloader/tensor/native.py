@@ -38,7 +38,9 @@ def any_has_names(tensors: Sequence[Tensor]) -> bool:
 
 
 def are_alike(tensors: Sequence[Tensor]) -> bool:
-    """Whether all have the same names and sizes."""
+    """Whether all have the same names and sizes, as far as `concatenate_into` would not object."""
+    if tensors[0].ndim == 1 and tensors[0].numel():  # Reading names is slow, and not needed here.
+        return all(map(TensorBase.has_names, tensors)) and len(set(map(Tensor.numel, tensors))) == 1
     signatures = list(map(attrgetter("names", "shape"), tensors))
     return signatures.count(signatures[0]) == len(tensors)
 

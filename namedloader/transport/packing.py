@@ -25,8 +25,9 @@ from .._torch_private import (
     subclasses_disabled,
 )
 from ..tensor import native
-from ..tensor.arrays import holds_numbers
-from ..tensor.carriers import PLAIN_TYPES
+from ..tensor.arrays import address_space, holds_numbers
+from ..tensor.base import NAMES_ATTRIBUTE
+from ..tensor.carriers import NATIVE, PLAIN_TYPES
 from ..tensor.named_tensor import NamedTensor
 from ..tensor.pickling import detached_data, dressed, reduce_tensor, traits_of
 from .arguments import is_shared_on_purpose
@@ -85,14 +86,19 @@ class _Packer(pickle.Pickler):
             if not _is_ordinary(tensor):
                 return _reduce_by_torch(tensor) if is_ours else NotImplemented
             number, requires_grad = len(self.pieces), tensor.requires_grad
-            is_literal = not (tensor.is_conj() or tensor.is_neg() or native.has_names(tensor))
-            self.pieces.append(piece_of(tensor if is_literal else detached_data(tensor), number))
-            if not is_ours:
-                names = native.names(tensor) if native.has_names(tensor) else None
+            names = native.names(tensor) if native.has_names(tensor) else None
+            data = tensor if names is None else native.stripped(tensor)
+            if data.is_conj() or data.is_neg():
+                data = detached_data(data)
+            self.pieces.append(piece_of(data, number))
+        state: Any = vars(tensor)
+        if cls is Tensor and not state:
+            return _tensor, (number, "tensor", names and NATIVE, names, requires_grad)
+        if cls is NamedTensor and len(state) == 1 and NAMES_ATTRIBUTE in state:
+            return _tensor, (number, "tensor", "named", state[NAMES_ATTRIBUTE], requires_grad)
         if is_ours:
             label, carrier, names, _, state = traits_of(tensor)
-            label = "tensor" if label == "portable" else label
-            args = (number, label, carrier, names, requires_grad)
+            args = (number, _without_portable(label), carrier, names, requires_grad)
             # As state, attributes may refer back to the tensor.
             return _tensor, args, state, None, None, _set_attributes
         traits = (number, cls, names, requires_grad)
@@ -123,12 +129,17 @@ def _is_ordinary(tensor: Tensor) -> bool:
     )
 
 
+def _without_portable(label: str) -> str:
+    """That subclass is for stock loaders. Ours delivers exact tensors."""
+    return "tensor" if label == "portable" else label
+
+
 def _reduce_by_torch(tensor: Tensor) -> Any:
     label, carrier, names, requires_grad, attributes = traits_of(tensor)
     is_lazy = tensor.layout is torch.strided and (tensor.is_conj() or tensor.is_neg())
     if carrier is not None or attributes or is_lazy or label == "portable":
-        label = "tensor" if label == "portable" else label
-        return reduce_tensor(tensor, (label, carrier, names, requires_grad, attributes))
+        traits = (_without_portable(label), carrier, names, requires_grad, attributes)
+        return reduce_tensor(tensor, traits)
     # Torch's multiprocessing reducer loses the scale of a quantized tensor.
     return tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL) if tensor.is_quantized else NotImplemented
 
@@ -198,9 +209,10 @@ def pack(value: Any, pool: Pool | None) -> Packet:
     else:
         block = pool.take(end)
         body, base = block.id, block.mapping.address
+    memory = address_space()
     for target, address, nbytes in copies:
-        ctypes.memmove(base + target, address, nbytes)
-    ctypes.memmove(base + offset, pickles, len(pickles))
+        memory[base + target : base + target + nbytes] = memory[address : address + nbytes]
+    memory[base + offset : base + end] = pickles
     return body, offset, offset + pickle_bytes, end
 
 
