@@ -1,9 +1,10 @@
 import torch
 from accelerate import Accelerator
 
+import snippets
 from namedloader import NamedDataLoader, named
 from sentences import OPTIONS, SENTENCES, Bag
-from support import run_python, torchrun
+from support import ROOT, run_python, torchrun
 
 
 def train():
@@ -25,6 +26,10 @@ def train():
 
 def test_one_process():
     assert train() == list(range(1, 17))
+
+
+def test_the_snippet_in_the_docs():
+    assert run_python(snippets.__file__, ROOT / "docs" / "frameworks.rst") == "0 failures\n"
 
 
 def test_two_processes():

@@ -1,0 +1,70 @@
+"""Every snippet runs: most here, one page in `frameworks`, and the README's setup in `install`."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import snippets
+from support import ROOT, environment, free_port, run_python
+
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.rst", *sorted(DOCS.glob("*.rst"))]
+WITH_PYTHON = [page for page in PAGES if snippets.blocks(page, "python", "pycon")]
+
+
+def start_shell(command, **variables):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    return subprocess.Popen(
+        ["sh", "-c", command],
+        cwd=ROOT,
+        env=environment(PATH=path, **variables),
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in WITH_PYTHON if page.stem != "frameworks"], ids=lambda page: page.stem
+)
+def test_python_snippets(page, tmp_path):
+    assert run_python(snippets.__file__, page, cwd=tmp_path) == "0 failures\n"
+
+
+def test_no_snippet_is_in_a_form_that_would_be_missed():
+    for page in PAGES:
+        text = page.read_text()
+        assert text.count("code-block::") == len(snippets.blocks(page, "python", "pycon", "sh"))
+        assert not [line for line in text.splitlines() if line.endswith("::") and line[:3] != ".. "]
+    with_shell = {page.stem for page in PAGES if snippets.blocks(page, "sh")}
+    assert with_shell == {"README", "frameworks", "performance"}
+
+
+def test_ci_runs_the_readme_test_command():
+    assert snippets.blocks(ROOT / "README.rst", "sh")[1] in (ROOT / ".ci" / "run").read_text()
+
+
+def test_the_command_for_two_machines_on_loopback():
+    (command,) = snippets.blocks(DOCS / "frameworks.rst", "sh")
+    shared = {"DEVICES": "1", "FIRST_MACHINE": "127.0.0.1", "PORT": str(free_port())}
+    nodes = [start_shell(command, NODE=node, **shared) for node in "01"]
+    try:
+        outputs = [node.communicate(timeout=300)[0] for node in nodes]
+    finally:
+        for node in nodes:
+            node.kill()
+    assert [node.returncode for node in nodes] == [0, 0]
+    assert outputs[0].count("each sample once: True") == 3
+
+
+def test_the_benchmark_command_in_brief(tmp_path):
+    (command,) = snippets.blocks(DOCS / "performance.rst", "sh")
+    brief = (
+        f"loader padding device --workloads tokens --rounds 1 --seconds 0 --chart {tmp_path}/c.png"
+    )
+    output = start_shell(f"{command} {brief}").communicate()[0]
+    assert "Batches a second, over stock's" in output
+    assert "Onto the device" in output or "a second onto" in output
+    assert (tmp_path / "c.png").stat().st_size > 0
