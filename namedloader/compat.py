@@ -35,6 +35,7 @@ def enable() -> None:
         return
     _enabled = True
     _patch_tensor()
+    _patch_unflatten_module()
     for name in _FACTORIES:
         _replace(torch, name, _accepting_names(getattr(torch, name)))
     for (namespace, name), operation in FUNCTIONS.items():
@@ -56,15 +57,56 @@ def _arrive() -> _EnableOnArrival:
     return _EnableOnArrival()
 
 
-def _replace(owner: Any, name: str, replacement: Any) -> None:
-    original = getattr(owner, name)
-    functools.update_wrapper(replacement, original)
-    if owner is not Tensor:  # So that pickle finds the replacement under its own name.
-        replacement.__module__, replacement.__qualname__ = owner.__name__, name
-    if original in OPERATIONS:
-        OPERATIONS[replacement] = OPERATIONS[original]
-    _torch_private.register_function_alias(replacement, original)
-    setattr(owner, name, replacement)
+class _StandIn:
+    """Equal to the function that it replaces, which is what `__torch_function__` is still given.
+
+    Other libraries and torch's default device look that up in tables built from `torch.cat` and
+    the like, before this patch or after it.
+    """
+
+    def __init__(self, original: Any, call: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, original)
+        self._original, self._call = original, call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __reduce__(self) -> str:
+        return str(vars(self)["__qualname__"])
+
+
+def _replace(namespace: Any, name: str, call: Callable[..., Any]) -> None:
+    original = getattr(namespace, name)
+    stand_in = _StandIn(original, call)
+    vars(stand_in).update(__module__=namespace.__name__, __qualname__=name)  # For pickle.
+    _torch_private.register_function_alias(stand_in, original)
+    setattr(namespace, name, stand_in)
+
+
+def _replace_method(name: str, method: Callable[..., Any]) -> None:
+    original = getattr(Tensor, name)
+    OPERATIONS[method] = OPERATIONS[original]
+    setattr(Tensor, name, functools.update_wrapper(method, original))
+
+
+def _patch_unflatten_module() -> None:
+    plain_init = torch.nn.Unflatten.__init__
+
+    @functools.wraps(plain_init)
+    def init(self: Any, dim: Any, unflattened_size: Any) -> None:
+        if isinstance(dim, str):
+            torch.nn.Module.__init__(self)
+            self.dim, self.unflattened_size = dim, unflattened_size
+        else:
+            plain_init(self, dim, unflattened_size)
+
+    torch.nn.Unflatten.__init__ = init  # type: ignore[method-assign]
 
 
 def _accepting_names(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -81,7 +123,8 @@ def _accepting_named_dims(function: Callable[..., Any], operation: Operation) ->
     def call(*args: Any, **kwargs: Any) -> Any:
         if any(map(mentions_name, args)) or any(map(mentions_name, kwargs.values())):
             if operation.name == "flatten":
-                return _as_named(args[0]).flatten(*args[1:], **kwargs)
+                tensor = args[0] if args else kwargs.pop("input")
+                return _as_named(tensor).flatten(*args[1:], **kwargs)
             args, kwargs = resolved(operation, args, kwargs)
         return function(*args, **kwargs)
 
@@ -134,8 +177,8 @@ def _patch_tensor() -> None:
             return _as_named(self).unflatten(dim, sizes)
         return plain_unflatten(self, dim, sizes)
 
-    _replace(Tensor, "flatten", flatten)
-    _replace(Tensor, "unflatten", unflatten)
+    _replace_method("flatten", flatten)
+    _replace_method("unflatten", unflatten)
     additions = {name: on_named_view(name) for name in ("refine_names", "align_to", "align_as")}
     for name, value in {
         **additions,

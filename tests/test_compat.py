@@ -8,6 +8,7 @@ import pytest
 from support import START_METHODS, needs_native, run_python, write_script
 
 OLD_CODE = """
+    import pickle
     import torch
     import namedloader
 
@@ -46,11 +47,31 @@ OLD_CODE = """
     assert torch.flatten(x, ["n", "c"], "all").names == ("all",)
     assert torch.nn.functional.softmax(x, dim="c").names == ("n", "c")
 
+    assert torch.flatten(input=x, dims=["n", "c"], out_dim="all").names == ("all",)
+    assert torch.nn.Unflatten("c", (("p", 3), ("q", 1)))(x).names == ("n", "p", "q")
+    assert x.diagonal(outdim="d", dim1="n", dim2="c").names == ("d",)
+
+    with torch.device("meta"):
+        assert torch.nn.Linear(1, 1).weight.is_meta and torch.ones(1, names=("n",)).is_meta
+
+    class Other:
+        handlers = {torch.cat: "joined"}
+
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return cls.handlers[func]
+
+    assert torch.cat([Other()]) == "joined"
+    assert pickle.loads(pickle.dumps(torch.cat)) is torch.cat
+    assert torch.fx.symbolic_trace(lambda t: torch.sum(t, 0))(torch.ones(2)) == 2
+
     def total(t):
         return torch.sum(t, 0) + torch.zeros(3)
 
     for run in (torch.jit.script(total), torch.compile(total, backend="eager", fullgraph=True)):
         assert run(torch.ones(2, 3)).tolist() == [2, 2, 2]
+    by_name = torch.compile(lambda t: torch.sum(t * 2, "c"), backend="eager")
+    assert by_name(x).names == ("n",)
     print("ran")
 """
 

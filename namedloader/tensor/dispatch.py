@@ -44,7 +44,7 @@ def dispatch(cls: type[HasNames], func: Any, types: Any, args: Args, kwargs: Kwa
         if operation is None:
             return _run_without_rule(cls, func, args, kwargs)
         if native.AVAILABLE and not is_dynamo_compiling():
-            args = _converted(args, lambda tensor: _from_native(cls, tensor))
+            args = converted(args, lambda tensor: _from_native(cls, tensor))
         return run(cls, operation, func, args, kwargs)
 
 
@@ -200,8 +200,10 @@ def alias(tensor: Tensor, cls: type[Tensor] = Tensor) -> Any:
 
 
 def _run_in_place(names: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    result = func(*args, **kwargs)
     target = args[0] if args else kwargs["input"]
+    if is_dynamo_compiling() and len(_tensors_in(args, kwargs)) > 1:
+        args, kwargs = _without_names(args, kwargs)  # Dynamo loses track of the target otherwise.
+    result = func(*args, **kwargs)
     is_tensor = isinstance(result, Tensor)
     if isinstance(target, HasNames):
         target._names = _fitted(names, (result if is_tensor else target).ndim)
@@ -255,19 +257,19 @@ def _tensors_in(args: Args, kwargs: Kwargs) -> list[Tensor]:
     return found
 
 
-def _converted(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+def converted(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(value, Tensor):
         return convert(value)
     if type(value) is tuple or type(value) is list:
-        items = [_converted(item, convert) for item in value]
+        items = [converted(item, convert) for item in value]
         return items if type(value) is list else tuple(items)
     if type(value) is dict:
-        return {key: _converted(item, convert) for key, item in value.items()}
+        return {key: converted(item, convert) for key, item in value.items()}
     return value
 
 
 def _without_names(args: Args, kwargs: Kwargs) -> Any:
-    return _converted((args, kwargs), lambda t: alias(t) if isinstance(t, HasNames) else t)
+    return converted((args, kwargs), lambda t: alias(t) if isinstance(t, HasNames) else t)
 
 
 def _from_native(cls: type[HasNames], tensor: Tensor) -> Any:

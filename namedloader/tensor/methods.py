@@ -19,7 +19,6 @@ from .base import HasNames, operand_names
 from .dispatch import infer, named_result, resolved, run
 from .names import without_repeats
 from .rules import Operation
-from .rules.indexing import subscript
 from .rules.pointwise import broadcast
 from .rules.products import matmul
 from .rules.table import METHODS
@@ -31,14 +30,14 @@ Eager = Callable[[Any, Args, Kwargs], Any]
 
 _CONSTANTS = frozenset({int, bool, str, type(None), type(Ellipsis)})
 _NUMBERS = frozenset({int, float, bool, complex})
-_BASIC_SUBSCRIPTS = frozenset({int, slice, type(None), type(Ellipsis)})
 _MOST_PLANS = 256
 
 
 def install(cls: type[HasNames]) -> None:
     for name in METHODS:
         # Python tries a subclass's reflected operator first, which would swap `plain + named`.
-        if name not in vars(cls) and not name.startswith("__r"):
+        # With __getitem__ in Python, torch.tensor([loss]) would take a scalar for a sequence.
+        if name not in vars(cls) and not name.startswith(("__r", "__getitem__", "__setitem__")):
             setattr(cls, name, override(cls, name))
 
 
@@ -47,8 +46,6 @@ def override(cls: type[HasNames], name: str) -> Method:
     eager = _unplanned(cls, operation, base)
     if operation.rule in (broadcast, matmul):
         eager = _binary(cls, operation, base, eager)
-    elif operation.rule is subscript:
-        eager = _subscript(cls, operation, base, eager)
     elif not (operation.in_place or operation.reads_sizes):
         eager = _with_constants(cls, operation, base, eager)
 
@@ -175,28 +172,6 @@ def _binary(cls: type[HasNames], operation: Operation, base: Method, slow: Eager
             result: Any = base(self, other)
         if result is NotImplemented:
             return result
-        result.__class__ = cls
-        result._names = names
-        return result
-
-    return call
-
-
-def _subscript(cls: type[HasNames], operation: Operation, base: Method, slow: Eager) -> Eager:
-    plans: dict[Any, Any] = {}
-
-    def call(self: Any, args: Args, kwargs: Kwargs) -> Any:
-        index = args[0]
-        kind = type(index)
-        key = (self._names, *map(type, index)) if kind is tuple else (self._names, kind)
-        names = plans.get(key)
-        if names is None:
-            result = slow(self, args, kwargs)
-            if key[0] is not None and _BASIC_SUBSCRIPTS.issuperset(key[1:]):
-                _remember(plans, key, result._names)
-            return result
-        with subclasses_disabled():
-            result = base(self, index)
         result.__class__ = cls
         result._names = names
         return result

@@ -31,6 +31,7 @@ from .signatures import TakesNames
 
 Self = TypeVar("Self", bound="NamedTensor")
 
+_unflatten: Any = torch.unflatten  # Dynamo cannot trace the method.
 _REPR: Any = Tensor.__repr__
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
@@ -138,13 +139,18 @@ class NamedTensor(TakesNames):
         pairs = list(sizes.items() if isinstance(sizes, Mapping) else sizes)
         result: Self
         if not pairs or not isinstance(pairs[0], (tuple, list)):
-            result = _unflatten(self, dim, sizes)
+            result = _unflatten(self, self._position(dim), sizes)
             return result
         at = wrapped(self._position(dim), self.ndim)
         names = replaced(self.names, at, *[name for name, _ in pairs])
         result = _unflatten(self, at, [size for _, size in pairs])
         result = result._with_names(validated(names, len(names)))
         return result
+
+    def diagonal(self: Self, *args: Any, outdim: Name = None, **kwargs: Any) -> Self:
+        """Torch's ``diagonal``. `outdim` names the new dimension."""
+        result: Self = _diagonal(self, *args, **kwargs)
+        return result if outdim is None else result.refine_names(..., outdim)
 
     def size(self, dim: int | str | None = None) -> Any:
         """Torch's ``size``, also by name."""
@@ -210,6 +216,8 @@ class NamedTensor(TakesNames):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
             return dispatch(cls, func, types, args, kwargs or {})
+        if func is shortcuts.GET_ITEM:
+            return shortcuts.subscripted(cls, types, args)
         if func in _QUERIES:
             with subclasses_disabled():
                 return func(*args, **(kwargs or {}))
@@ -264,7 +272,8 @@ def _set_grad(tensor: Tensor, grad: Tensor | None) -> None:
 _SPECIAL: dict[Any, Any] = {
     _SET_DATA: _set_data,
     _SET_GRAD: _set_grad,
-    Tensor.backward: autograd.tensor_backward,
+    Tensor.backward: autograd.backward,
+    torch.autograd.backward: autograd.backward,
     torch.autograd.grad: autograd.grad,
 }
 # Frequent calls that return no tensor, and so need no rule.
@@ -276,5 +285,5 @@ _QUERIES = frozenset(
     + [Tensor.dim, Tensor.numel, Tensor.item, Tensor.data_ptr, Tensor.__len__, Tensor.numpy]
 )
 _flatten = methods.override(NamedTensor, "flatten")
-_unflatten = methods.override(NamedTensor, "unflatten")
+_diagonal = methods.override(NamedTensor, "diagonal")
 methods.install(NamedTensor)

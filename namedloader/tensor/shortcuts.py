@@ -13,11 +13,13 @@ from .base import HasNames
 from .dispatch import Args, Kwargs, dispatch, infer, mentions_name, named_result
 from .names import without_repeats
 from .rules import OPERATIONS
-from .rules.indexing import subscript
 from .rules.pointwise import broadcast
 from .rules.table import same
 
+GET_ITEM: Any = Tensor.__getitem__
+
 _MOST_PLANS = 4096
+_BASIC_SUBSCRIPTS = frozenset({int, slice, type(None), type(Ellipsis)})
 _CONSTANTS = frozenset({int, bool, str, type(None), torch.dtype})
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _ELEMENTWISE = frozenset(
@@ -46,9 +48,8 @@ def call(cls: type[HasNames], func: Any, types: Any, args: Args, kwargs: Kwargs 
         key = (func, _signature(cls, (*args, *kwargs.values()), inputs), *kwargs)
         names = _plans[key]
     except KeyError:
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
-        names = _plans[key] = _plan(func, args, kwargs)
+        names = _plan(func, args, kwargs)
+        _remember(key, names)
     except TypeError:
         names = None
     if names is None:
@@ -61,6 +62,31 @@ def call(cls: type[HasNames], func: Any, types: Any, args: Args, kwargs: Kwargs 
     result.__class__ = cls
     result._names = names
     return result
+
+
+def subscripted(cls: type[HasNames], types: Any, args: Args) -> Any:
+    tensor, index = args
+    if type(tensor) is not cls:
+        return dispatch(cls, GET_ITEM, types, args, {})
+    kind = type(index)
+    key = (tensor._names, *map(type, index)) if kind is tuple else (tensor._names, kind)
+    names = _plans.get(key)
+    if names is None:
+        result = dispatch(cls, GET_ITEM, types, args, {})
+        if key[0] is not None and _BASIC_SUBSCRIPTS.issuperset(key[1:]):
+            _remember(key, result._names)
+        return result
+    with subclasses_disabled():
+        result = GET_ITEM(tensor, index)
+    result.__class__ = cls
+    result._names = names
+    return result
+
+
+def _remember(key: Any, names: Any) -> None:
+    if len(_plans) >= _MOST_PLANS:
+        _plans.clear()
+    _plans[key] = names
 
 
 def _signature(cls: type[HasNames], values: Any, inputs: list[Tensor]) -> tuple[Any, ...]:
@@ -89,7 +115,7 @@ def _plan(func: Any, args: Args, kwargs: Kwargs) -> Any:
     operation = OPERATIONS.get(func)
     if operation is None or operation.in_place or operation.reads_sizes:
         return None
-    if operation.rule is subscript or kwargs.get("out") is not None:
+    if kwargs.get("out") is not None:
         return None
     if operation.dim_keywords and any(map(mentions_name, (*args, *kwargs.values()))):
         return None

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
     class TakesNames(HasNames):
         all = amax = amin = aminmax = any = argmax = argmin = argsort = chunk = _method
-        count_nonzero = cross = cummax = cummin = cumprod = cumsum = diagonal = diff = _method
+        count_nonzero = cross = cummax = cummin = cumprod = cumsum = diff = _method
         flip = gather = index_add = index_copy = index_fill = index_reduce = _method
         index_select = kthvalue = log_softmax = logcumsumexp = logsumexp = max = mean = _method
         median = min = mode = moveaxis = movedim = nanmean = nanmedian = nanquantile = _method

@@ -153,6 +153,12 @@ def test_a_conflict_leaves_the_target_alone(x):
     assert_same(x, before)
 
 
+def test_scalars_can_be_gathered_into_a_tensor(x):
+    losses = [x.sum(), x.mean()]
+    assert torch.tensor(losses).tolist() == [loss.item() for loss in losses]
+    assert (len(x), [row.names for row in x]) == (2, [("c", "w")] * 2)
+
+
 def test_formatting():
     tensor = named(torch.tensor([1.5, 2.0]), "x")
     assert repr(tensor) == str(tensor) == "NamedTensor([1.5000, 2.0000], names=('x',))"

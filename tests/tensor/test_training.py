@@ -37,11 +37,12 @@ def test_transformer(training):
         "tgt": named(torch.randn(2, 5, 8), "batch", "target", "feature"),
         "src_key_padding_mask": named(torch.arange(5).expand(2, 5) > 3, "batch", "source"),
     }
+    inputs["memory_key_padding_mask"] = inputs["src_key_padding_mask"]
     output = assert_trains_alike(model, lambda m, x: m(**x), inputs)
     assert output.names == ("batch", "target", "feature")
     with torch.no_grad():
         expected = model.eval()(**unnamed(inputs))
-        assert unnamed(model(**inputs)).shape == expected.shape
+        torch.testing.assert_close(unnamed(model(**inputs)), expected)
 
 
 def test_gradients_are_plain():
@@ -53,11 +54,38 @@ def test_gradients_are_plain():
     assert [t.unique().item() for t in (x.grad, grad, second)] == [1, 3, 6]
 
 
-@pytest.mark.parametrize("reentrant", [True, False])
-def test_a_checkpointed_block_may_use_names(reentrant):
+@pytest.mark.parametrize(
+    ("reentrant", "gradient_of"),
+    [
+        (True, lambda loss, x: loss.backward() or x.grad),
+        (False, lambda loss, x: loss.backward() or x.grad),
+        (False, lambda loss, x: loss.backward(inputs=[x]) or x.grad),
+        (False, lambda loss, x: torch.autograd.backward(loss) or x.grad),
+        (False, lambda loss, x: torch.autograd.grad(loss, x, materialize_grads=True)[0]),
+    ],
+)
+def test_a_checkpointed_block_may_use_names(reentrant, gradient_of):
     x = named(torch.ones(2, 3), "a", "b").requires_grad_()
-    checkpoint(lambda t: (t * t).sum("b"), x, use_reentrant=reentrant).sum().backward()
-    assert x.grad.unique().item() == 2
+    loss = checkpoint(lambda t: (t * t).sum("b").square(), x, use_reentrant=reentrant).sum()
+    assert gradient_of(loss, x).unique().item() == 12
+
+
+def test_the_options_of_autograd():
+    x, unused = (named(torch.ones(2), "a").requires_grad_() for _ in range(2))
+    y = x * 3
+    (y * y).backward(named(torch.ones(2), "a"), retain_graph=True, inputs=y)
+    assert (y.grad.tolist(), x.grad) == ([6, 6], None)
+    (rows,) = torch.autograd.grad(y, x, torch.eye(2), retain_graph=True, is_grads_batched=True)
+    assert rows.tolist() == [[3, 0], [0, 3]]
+    grads = torch.autograd.grad(y.sum(), [x, unused], materialize_grads=True)
+    assert [grad.tolist() for grad in grads] == [[3, 3], [0, 0]]
+
+
+@pytest.mark.parametrize("transform", [torch.func.jacrev, torch.func.jacfwd, torch.func.hessian])
+def test_jacobians_of_a_named_output(transform):
+    x, weight = named(torch.randn(2, 3), "n", "f"), torch.randn(3)
+    ours, plain = (transform(lambda w, t=t: (t * w).sin())(weight) for t in (x, unnamed(x)))
+    torch.testing.assert_close(unnamed(ours), plain)
 
 
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
@@ -102,6 +130,9 @@ def test_compile(backend):
 
         def forward(self, x):
             y = functional.relu(self.conv(x)).refine_names(..., "c", "t") + x
+            y += x
+            y[0] = y.size(0)
+            y = y.unflatten("t", [("half", 2), ("t", 2)]).sum("half")
             y = torch.cat([y, y * 2], y.axis("t"))[:, 1:].softmax("c")
             return y.align_to("t", ...).cumsum("t").mean("c") / x.size("t")
 
