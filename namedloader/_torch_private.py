@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -34,6 +35,16 @@ def set_pickled_state(tensor: torch.Tensor, state: Any) -> None:
 def has_own_dispatch(cls: type[torch.Tensor]) -> bool:
     """Whether instances may be wrappers, with no memory of their own."""
     return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_mapped_file(storage: torch.UntypedStorage) -> bool:
+    """Whether a storage that counts as shared has no descriptor to share, as after `from_file`."""
+    if torch.multiprocessing.get_sharing_strategy() != "file_descriptor":
+        return False
+    try:
+        return bool(storage._get_shared_fd() < 0)  # type: ignore[attr-defined]
+    except RuntimeError:  # It was shared under the other strategy.
+        return False
 
 
 def needs_untyped_storage(dtype: torch.dtype) -> bool:
@@ -161,10 +172,14 @@ class LocalIterator(dataloader._SingleProcessDataLoaderIter):
         raise NotImplementedError
 
 
+class NotReady(Exception):
+    """The next batch has not arrived. The iterator is as it was, and can be asked again."""
+
+
 class WorkerIterator(dataloader._MultiProcessingDataLoaderIter):
     """Torch's iterator over workers, with its private members under stable names."""
 
-    _holding_tasks = False
+    _early_deadline: float | None = None
     _held_tasks = 0
 
     def _next_data(self) -> Any:
@@ -173,16 +188,25 @@ class WorkerIterator(dataloader._MultiProcessingDataLoaderIter):
             self._try_put_index()
         return self.deliver(super()._next_data)
 
-    def fetch_early(self) -> Any:
+    def fetch_early(self, patience: float) -> Any:
         """Take the next batch, but leave the sampler, and its random stream, until its turn."""
-        self._holding_tasks = self._dataset_kind == dataloader._DatasetKind.Map
+        self._early_deadline = time.monotonic() + patience
         try:
             return super()._next_data()  # type: ignore[no-untyped-call]
         finally:
-            self._holding_tasks = False
+            self._early_deadline = None
+
+    def _get_data(self) -> Any:
+        if self._early_deadline is None:
+            return super()._get_data()  # type: ignore[no-untyped-call]
+        remaining = max(self._early_deadline - time.monotonic(), 0)
+        arrived, data = self._try_get_data(remaining)  # type: ignore[no-untyped-call]
+        if not arrived:
+            raise NotReady
+        return data
 
     def _try_put_index(self) -> None:
-        if self._holding_tasks:
+        if self._early_deadline is not None and self._dataset_kind == dataloader._DatasetKind.Map:
             self._held_tasks += 1
         else:
             super()._try_put_index()

@@ -18,6 +18,9 @@ from .device.transfer import Mover, Transfer
 from .transport.context import Transport
 from .transport.worker import WorkerEnd
 
+# How long a batch may be held back so that the copy of the next one can start.
+_PATIENCE_SECONDS = 1.0
+
 
 class _Settings:
     """The loader as torch's iterator should see it."""
@@ -95,6 +98,8 @@ class LocalIterator(_torch_private.LocalIterator):
             self._collation.indices = indices
 
     def deliver(self, fetch: Callable[[], Any]) -> Any:
+        if self._mover is not None:
+            self._mover.synchronize()  # The dataset may refill a buffer that it pinned itself.
         batch = fetch()
         if self._pins:
             with _current(self._pin_index):
@@ -123,6 +128,7 @@ class WorkerIterator(_torch_private.WorkerIterator):
             settings.collate_fn = _WorkerCollation(settings.collator, settings.is_map)
         in_flight = loader.prefetch_factor * loader.num_workers
         self._warn = warn
+        self._patience = _PATIENCE_SECONDS
         self._mover: Mover | None = None
         self._ahead: tuple[Transfer, _Delivery] | Exception | None = None
         self._transport = settings.multiprocessing_context = Transport(
@@ -160,7 +166,9 @@ class WorkerIterator(_torch_private.WorkerIterator):
         batch = mover.finish(transfer)
         if self._looks_ahead:
             try:
-                self._ahead = _started(mover, self.fetch_early())
+                self._ahead = _started(mover, self.fetch_early(self._patience))
+            except _torch_private.NotReady:
+                self._patience = 0  # The dataset is slow, or is itself waiting for the loop.
             except Exception as error:  # StopIteration too. It is raised in its turn.
                 self._ahead = error.with_traceback(None)
         return batch, delivery

@@ -83,7 +83,8 @@ def _value_complaint(check: Check, data: Tensor) -> str | None:
 
 
 def _as_stored(bound: float, dtype: torch.dtype) -> float:
-    """Bounds are inclusive, so a float32 0.1 must pass `high=0.1`."""
-    if not dtype.is_floating_point or abs(bound) > torch.finfo(dtype).max:
-        return bound
-    return float(torch.tensor(bound, dtype=torch.float64, device="cpu").to(dtype).item())
+    """Bounds are inclusive, so a float32 0.1 must pass `high=0.1`. Coarser rounding would let a
+    zero pass `low=1e-8`."""
+    limits = torch.finfo(torch.float32)
+    is_rounded = dtype is torch.float32 and limits.tiny <= abs(bound) <= limits.max
+    return float(np.float32(bound)) if is_rounded else bound

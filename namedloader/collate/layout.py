@@ -127,7 +127,8 @@ def _no_such_dimension(name: str, option: str, columns: list[Column]) -> Collate
     known = sorted({other for column in columns for other in column.names if other})
     return CollateError(
         f"{option}= lists {name!r}, but no field has that dimension; the samples' names are "
-        f"{known}. Name it with named() or names=."
+        f"{known}. Name it with named() or names=, outside any type that has its own function in "
+        "torch's default_collate_fn_map."
     )
 
 

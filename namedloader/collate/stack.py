@@ -131,7 +131,7 @@ def require_dense(column: Column) -> None:
                 f"{job.sample(i)} is a {'nested' if is_nested else 'sparse'} tensor, which cannot "
                 "be stacked. Make it dense, or pass a collate_fn of your own."
             )
-        if requires_grad and job.in_worker:
+        if requires_grad and job.in_worker and torch.is_grad_enabled():
             raise column.error(
                 f"{job.sample(i)} requires grad, and autograd cannot leave a worker process. "
                 "Call detach() on it in the dataset."

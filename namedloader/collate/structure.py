@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import _torch_private as stock
 from ..tensor.arrays import is_data_array
 from ..tensor.carriers import is_foreign
-from ..tensor.containers import Kind, Path, keys_of, kind_of, rebuilt
+from ..tensor.containers import Kind, Path, keys_of, kind_of, rebuilt, undeclared_attributes
 from ..tensor.named_tensor import NamedTensor
 from . import checks
 from .column import Column
@@ -68,9 +68,13 @@ def collate(
         return _arrays(values, path, specs, job, waiting)
     if function in stock.COLLATE_NUMBERS:
         batch = _numbers(function, values, path, job)
-        if specs is None or (specs.names is None and specs.check is None):
+        if specs is not None and specs.check is not None:
+            # One at a time, since the batch has promoted them all to one dtype.
+            own = [_alone(value) for value in values]
+            checks.apply(specs.check, Column(own, path, specs, job))
+        if specs is None or specs.names is None:
             return batch
-        return _arrays(batch.unbind(), path, specs, job, waiting)
+        return _arrays(batch.unbind(), path, specs._replace(check=None), job, waiting)
     if function is not None:
         return _by_other(function, values, path, specs, job)
     kind = kind_of(first)
@@ -85,6 +89,8 @@ def collate(
     for key, column, child in zip(keys, columns, children, strict=True):
         batch = stack_if_simple(column, job) if is_direct else None
         fields[key] = collate(column, (*path, key), child, job, waiting) if batch is None else batch
+    if kind is Kind.DATACLASS:
+        fields.update(undeclared_attributes(values, keys))
     template = [] if kind is Kind.SEQUENCE and isinstance(first, tuple) else first
     return rebuilt(template, kind, fields) if waiting is None else Branch(template, kind, fields)
 
@@ -104,6 +110,10 @@ def _arrays(
         return stack(column)
     waiting.append(column)
     return column
+
+
+def _alone(number: Any) -> Tensor:
+    return torch.as_tensor(number, dtype=torch.float64 if isinstance(number, float) else None)
 
 
 def _numbers(function: Any, values: Any, path: Path, job: Job) -> Any:

@@ -26,7 +26,7 @@ def _pinned_leaf(value: Any) -> Any:
 
 
 def _pinned_data(data: Tensor) -> Tensor:
-    if not data.is_cpu:
+    if not data.is_cpu or data.is_quantized:
         return data
     if data.layout is torch.strided and not data.is_nested and 0 in data.stride():
         # Torch refuses to pin an expanded tensor.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections import UserDict
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,6 +32,12 @@ class Mover:
         if has_streams(device):
             with torch.accelerator.device_index(device.index):
                 self.stream = torch.Stream(device)
+
+    def synchronize(self) -> None:
+        """Wait for the copies, and for nothing else on the device."""
+        if self.stream is not None:
+            with torch.accelerator.device_index(self.device.index):
+                self.stream.synchronize()
 
     def start(self, batch: Any) -> Transfer:
         transfer = Transfer(batch)
@@ -68,10 +75,21 @@ class Mover:
                 if value.device == self.device:
                     return value
             return transformed(value, lambda data: data.to(self.device))
+        name = type(value).__name__
         if not _moves_itself(value):
+            held = getattr(value, "__dict__", {}).values()
+            if self.device.type != "cpu" and any(isinstance(item, Tensor) for item in held):
+                text = f"the tensors in a {name} stay on the CPU. Give it a to(device) method."
+                warnings.warn(text, stacklevel=2)
             return value
         overlaps = self.stream is not None and _accepts(value.to, "non_blocking")
-        moved = value.to(self.device, non_blocking=True) if overlaps else value.to(self.device)
+        try:
+            moved = value.to(self.device, non_blocking=True) if overlaps else value.to(self.device)
+        except (TypeError, ValueError, LookupError, AttributeError) as error:
+            raise TypeError(
+                f"the batch holds a {name}, whose to() does not take the device {self.device}. "
+                "Convert it to a tensor in the dataset, or drop device=."
+            ) from error
         return value if moved is None else moved
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
 from enum import Enum
 from typing import Any
@@ -60,6 +61,21 @@ def items_of(container: Any, kind: Kind) -> list[tuple[Any, Any]]:
     return list(zip(keys, container, strict=True))
 
 
+def _is_cached(cls: type, key: str) -> bool:
+    return isinstance(getattr(cls, key, None), functools.cached_property)
+
+
+def undeclared_attributes(instances: Sequence[Any], keys: list[Any]) -> dict[Attribute, list[Any]]:
+    """What dataclass instances hold beside their fields, with one entry for each instance."""
+    held = [getattr(instance, "__dict__", {}) for instance in instances]
+    others = sorted(set().union(*held).difference(keys))
+    return {
+        Attribute(key): [own.get(key) for own in held]
+        for key in others
+        if not _is_cached(type(instances[0]), key)
+    }
+
+
 def rebuilt(template: Any, kind: Kind, fields: dict[Any, Any]) -> Any:
     """A container like `template` that holds `fields`, or a dict or list if it cannot."""
     cls = type(template)
@@ -70,6 +86,9 @@ def rebuilt(template: Any, kind: Kind, fields: dict[Any, Any]) -> Any:
     if kind is Kind.DATACLASS:
         # __init__ and __post_init__ are written for one sample, so they are not run again.
         clone = copy.copy(template)
+        for key in list(getattr(clone, "__dict__", ())):
+            if _is_cached(cls, key):
+                del vars(clone)[key]
         for key, value in fields.items():
             object.__setattr__(clone, str(key), value)
         return clone
@@ -93,14 +112,21 @@ def rebuilt(template: Any, kind: Kind, fields: dict[Any, Any]) -> Any:
 
 
 def map_leaves(
-    function: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bool] | None = None
+    function: Callable[[Any], Any],
+    value: Any,
+    is_leaf: Callable[[Any], bool] | None = None,
+    ancestors: tuple[int, ...] = (),
 ) -> Any:
     """`value` with `function` applied to all that is no container, or that `is_leaf` picks."""
     kind = kind_of(value)
     if kind is None or (is_leaf is not None and is_leaf(value)):
         return function(value)
+    if kind is Kind.DATACLASS:  # Torch does not look inside these, so they may form cycles.
+        if id(value) in ancestors:
+            return value
+        ancestors += (id(value),)
     items = items_of(value, kind)
-    fields = {key: map_leaves(function, item, is_leaf) for key, item in items}
+    fields = {key: map_leaves(function, item, is_leaf, ancestors) for key, item in items}
     if all(fields[key] is item for key, item in items):
         return value
     return rebuilt(value, kind, fields)

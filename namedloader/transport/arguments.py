@@ -9,16 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from .._torch_private import is_mapped_file
 from ..tensor.carriers import PLAIN_TYPES
 from ..tensor.pickling import needs_our_reducer, reduce_tensor
 
 # Torch moves a dataset's tensors to shared memory to get them into a worker. Samples cut from them
 # must still be copied, as under fork, or a buffer that is refilled would change delivered batches.
 _SHARED_BY_PICKLING = "_shared_by_pickling"
+_STANDARD_CONTEXTS = ("builtins", "multiprocessing.context")  # The default one is a module.
 
 
 def is_shared_on_purpose(storage: UntypedStorage) -> bool:
-    return storage.is_shared() and _SHARED_BY_PICKLING not in vars(storage)
+    return (
+        storage.is_shared()
+        and _SHARED_BY_PICKLING not in vars(storage)
+        and not is_mapped_file(storage)
+    )
 
 
 def _marked(rebuild: Any, args: tuple[Any, ...]) -> Any:
@@ -51,11 +57,15 @@ class Arguments:
     reading it all, as one does whose script has no `__main__` guard.
     """
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, context: Any = None) -> None:
         self.value = value
+        # Another library's context, such as loky's, may pickle more than ours can.
+        self._has_own_pickler = type(context).__module__ not in _STANDARD_CONTEXTS
         self.pickled: bytes | None = None
 
     def __reduce__(self) -> Any:
+        if self._has_own_pickler:
+            return Arguments, (self.value,)
         # Locks and descriptors can be pickled only now, while a process is being started. The
         # pickler's memo keeps the storages behind those descriptors alive until it has been.
         file = io.BytesIO()

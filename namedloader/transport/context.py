@@ -28,6 +28,7 @@ from .worker import Describe, WorkerEnd, work
 
 # Takes a batch and the warnings, as (key, text), that were raised while it was made.
 Wrap = Callable[[Any, list[tuple[str, str]]], Any]
+_EXIT_SECONDS = 2
 
 
 class _Queue:
@@ -145,8 +146,11 @@ class Results(_Queue):
         self._selector.unregister(link.channel.socket)
         if link.dismissed or self._stopped.is_set():
             return False
-        link.process.join(1)
-        return not link.process.is_alive()
+        link.process.join(_EXIT_SECONDS)
+        if link.process.is_alive():  # It has left its loop, but one of its threads lingers.
+            link.process.kill()
+            link.process.join()
+        return True
 
     def put(self, _: Any) -> None:
         """Torch does this only at shutdown, to wake its pin thread."""
@@ -217,7 +221,7 @@ class Transport:
     def Process(self, target: Callable[..., None], args: tuple[Any, ...]) -> WorkerProcess:
         link = self._results.links[-1]
         marked = [WorkerEnd if isinstance(arg, (_Queue, DoneEvent)) else arg for arg in args]
-        arguments = Arguments((target, marked))
+        arguments = Arguments((target, marked), self._context)
         link.process = self._context.Process(
             target=work,
             args=(link.far_end, link.blocks.source, self._describe, arguments),

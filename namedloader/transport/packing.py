@@ -68,7 +68,7 @@ class _Packer(pickle.Pickler):
     def _add_bytes(self, owner: Any, address: int, nbytes: int) -> int:
         number = len(self.pieces)
         self.pieces.append(
-            Piece(address, address + nbytes, number, torch.uint8, (nbytes,), None, owner)
+            Piece(id(owner), address, address + nbytes, number, torch.uint8, (nbytes,), None, owner)
         )
         return number
 
@@ -153,9 +153,8 @@ def _tensor(data: Tensor, label: str, carrier: Any, names: Any, requires_grad: b
 
 def _storage(data: Tensor) -> UntypedStorage:
     storage = data.untyped_storage()
-    if storage.nbytes() == data.nbytes:
-        return storage
-    return data.clone().untyped_storage()  # It overlapped another, as storages from NumPy can.
+    # A segment is longer than its storage if that was not aligned.
+    return storage if storage.nbytes() == data.nbytes else data.clone().untyped_storage()
 
 
 def _array(data: Tensor, dtype: Any, shape: tuple[int, ...]) -> Any:

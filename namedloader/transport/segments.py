@@ -1,6 +1,7 @@
 """Groups the tensors of a batch into the stretches of memory that must be sent.
 
-Tensors that overlap share a segment, and so a storage on arrival. Only the stretch that they span
+Tensors that overlap in one storage share a segment, and so a storage on arrival. As with stock,
+separate storages over one array arrive as separate copies. Only the stretch that the tensors span
 is sent, whatever the size of their storage.
 """
 
@@ -28,6 +29,7 @@ Segment = tuple[int, int, list[View]]
 
 
 class Piece(NamedTuple):
+    storage: int  # Its id. Torch keeps the Python object for as long as a tensor uses the storage.
     start: int
     end: int
     number: int
@@ -42,31 +44,33 @@ def piece_of(tensor: torch.Tensor, number: int) -> Piece:
     start, dtype, shape = tensor.data_ptr(), tensor.dtype, tuple(tensor.shape)
     if start % dtype.itemsize:
         return piece_of(tensor.clone(), number)
+    storage = id(tensor.untyped_storage())
     strides, nbytes = torch.Tensor.stride(tensor), tensor.nbytes
     if tensor.is_contiguous():
         # Torch reads a memory format from the strides of dimensions of size one, too.
         kept = strides if 1 in shape or not nbytes else None
-        return Piece(start, start + nbytes, number, dtype, shape, kept, tensor)
+        return Piece(storage, start, start + nbytes, number, dtype, shape, kept, tensor)
     last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return Piece(start, start + (last + 1) * dtype.itemsize, number, dtype, shape, strides, tensor)
+    end = start + (last + 1) * dtype.itemsize
+    return Piece(storage, start, end, number, dtype, shape, strides, tensor)
 
 
 def segments_of(pieces: list[Piece]) -> list[Segment]:
     """Compacted copies are added to `pieces`, which keeps the memory of every segment alive."""
     groups: list[list[Piece]] = []
-    end = 0
+    storage = end = 0
     for piece in sorted(pieces):
         if piece.start == piece.end:
             groups.insert(0, [piece])
-        elif piece.start < end:
+        elif piece.storage == storage and piece.start < end:
             groups[-1].append(piece)
             end = max(end, piece.end)
         else:
             groups.append([piece])
-            end = piece.end
+            storage, end = piece.storage, piece.end
     segments: list[Segment] = []
     for group in groups:
-        start, end, number, dtype, shape, strides, _ = group[0]
+        _, start, end, number, dtype, shape, strides, _ = group[0]
         if len(group) == 1 and strides is None:
             segments.append((start, end - start, [(number, DTYPE_CODES[dtype], 0, shape, None)]))
         elif _is_mostly_gaps(group) and not _may_share_elements(group):
@@ -107,7 +111,7 @@ def _may_share_elements(group: list[Piece]) -> bool:
     if len(group) > _MOST_COMPARED:
         return True
     arrays = []
-    for start, end, _, dtype, shape, strides, _ in group:
+    for _, start, end, _, dtype, shape, strides, _ in group:
         memory: Any = (ctypes.c_ubyte * (end - start)).from_address(start)
         steps = None if strides is None else [stride * dtype.itemsize for stride in strides]
         arrays.append(np.ndarray(shape, f"V{dtype.itemsize}", memory, strides=steps))

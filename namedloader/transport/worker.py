@@ -21,7 +21,7 @@ from typing import Any
 from .._torch_private import ExceptionWrapper, is_batch, keep_collation_private, task_indices
 from .arguments import Arguments
 from .channel import Channel, new_selector
-from .failures import SentFailure, unsendable_field
+from .failures import SentFailure, unsendable_field, without_unsendable_attributes
 from .memory import Source
 from .packing import pack, unpack
 from .pool import Pool
@@ -109,11 +109,14 @@ class WorkerEnd:
     def _send_batch(self, task: Any, data: Any) -> None:
         try:
             self._send(task, data, is_batch(task, data), self.pool)
-        except OSError as error:
-            if error.errno != errno.ETOOMANYREFS:
-                raise
-            # The user's processes have more descriptors in transit than `ulimit -n` allows.
+        except Exception as error:
             self.pool.roll_back()
+            # ETOOMANYREFS: the user has more descriptors in transit than `ulimit -n` allows.
+            if getattr(error, "errno", None) != errno.ETOOMANYREFS:
+                cleaned = without_unsendable_attributes(data, self.warn)
+                if cleaned is data:
+                    raise
+                data = cleaned
             self._send(task, data, True, None)
 
     def _send(self, task: Any, data: Any, is_batch: bool, pool: Pool | None) -> None:

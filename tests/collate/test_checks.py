@@ -41,6 +41,24 @@ def test_a_python_label_is_checked(batch_size):
         list(loader)
 
 
+def test_numbers_are_judged_before_promotion():
+    with pytest.raises(CollateError, match=r"sample 2 of the batch has dtype torch\.float64"):
+        NamedCollate(check=Check(dtype=torch.int64))([1, 2, 2.5])
+
+
+@pytest.mark.parametrize(
+    ("data", "check"),
+    [
+        (torch.zeros(1, dtype=torch.float16), Check(low=1e-8)),
+        (torch.zeros(1), Check(low=1e-60)),
+        (torch.ones(1, dtype=torch.bfloat16), Check(high=0.999)),
+    ],
+)
+def test_bounds_are_not_rounded_away(data, check):
+    with pytest.raises(CollateError, match="expected at"):
+        NamedCollate(check=check)([data])
+
+
 def test_padding_is_not_judged():
     collate = NamedCollate(pad=Pad("t", value=-100), check=Check(low=0))
     samples = [named(torch.ones(n), "t") for n in (1, 0)]

@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import functools
 import pickle
 
 import numpy as np
@@ -102,6 +103,24 @@ def test_dataclasses_keep_their_type(workers):
     batch = one_batch([Scan(named(torch.ones(2), "x"), i) for i in range(3)], workers)
     assert type(batch) is Scan
     assert (batch.image.names, batch.label.tolist()) == (("batch", "x"), [0, 1, 2])
+
+
+def test_a_dataclass_batch_holds_nothing_of_its_first_sample_alone():
+    @dataclasses.dataclass
+    class Signal:
+        values: torch.Tensor
+
+        def __post_init__(self):
+            self.peak = self.values.max().item()
+
+        @functools.cached_property
+        def doubled(self):
+            return self.values * 2
+
+    samples = [Signal(torch.tensor([i])) for i in (1, 2)]
+    assert samples[0].doubled.tolist() == [2]
+    batch = named_collate(samples)
+    assert (batch.peak, batch.doubled.tolist()) == ([1, 2], [[2], [4]])
 
 
 def test_xarray_dims_become_names(workers):

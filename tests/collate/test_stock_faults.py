@@ -99,6 +99,11 @@ def test_requires_grad(load, workers, size):
         assert load(samples)["x"].requires_grad
 
 
+def test_parameters_load_under_no_grad(load):
+    with torch.no_grad():
+        assert load([torch.nn.Parameter(torch.ones(1))] * 2).tolist() == [[1], [1]]
+
+
 def test_errors_give_the_dataset_index(workers):
     samples = [torch.ones(3 if i == 17 else 2) for i in range(20)]
     with pytest.raises(CollateError, match="size 3 in sample 17, but 2 in sample 5"):

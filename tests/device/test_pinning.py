@@ -97,6 +97,13 @@ def test_containers_types_and_odd_tensors(accelerator, workers):
     assert (empty.shape, text) == ((0,), "text")
 
 
+def test_a_dataclass_may_refer_to_itself(accelerator):
+    scan = Scan(None)
+    scan.image = [torch.ones(1), scan]
+    (batch,) = NamedDataLoader([scan], None, pin_memory=True)
+    assert batch.image[0].is_pinned()
+
+
 def test_kept_pinned_batches_do_not_change(accelerator):
     batches = list(NamedDataLoader(Calls(filled, 40), num_workers=2, pin_memory=True))
     assert [batch.unique().item() for batch in batches] == list(range(40))

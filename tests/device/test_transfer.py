@@ -1,4 +1,5 @@
 import multiprocessing
+import types
 
 import pytest
 import torch
@@ -48,7 +49,8 @@ def test_subclasses_and_objects_that_move_themselves(accelerator, workers):
     assert packed.batch_sizes.is_cpu
 
 
-def test_copies_are_pinned_ahead_and_on_a_side_stream(fake):
+def test_copies_are_pinned_ahead_and_on_a_side_stream(fake, monkeypatch):
+    monkeypatch.setattr("namedloader.iterators._PATIENCE_SECONDS", 60)  # For a busy machine.
     batches = iter(NamedDataLoader(Calls(filled, 6), num_workers=2, device="fake:1"))
     next(batches)
     copies = [entry for entry in fake.take_log() if entry.what.startswith("h2d")]
@@ -108,6 +110,31 @@ def test_an_error_comes_in_its_turn(accelerator, workers):
     with pytest.raises(ZeroDivisionError):
         next(batches)
     assert values(batches) == [6, 3]
+
+
+def test_a_dataset_may_wait_for_the_loop(accelerator):
+    turns = multiprocessing.Semaphore(1)
+    dataset = Calls(lambda i: (turns.acquire(), filled(i))[1], 4)
+    seen = []
+    for batch in NamedDataLoader(dataset, num_workers=1, timeout=60, device=accelerator):
+        seen.append(batch)
+        turns.release()
+    assert values(seen) == [0, 1, 2, 3]
+
+
+def test_a_pinned_buffer_may_be_refilled(accelerator):
+    buffer = torch.empty(2).pin_memory()
+    loader = NamedDataLoader(range(4), collate_fn=lambda s: buffer.fill_(s[0]), device=accelerator)
+    assert values(list(loader)) == [0, 1, 2, 3]
+
+
+def test_objects_that_cannot_be_moved_are_reported():
+    holder = types.SimpleNamespace(image=torch.ones(1))
+    with pytest.warns(UserWarning, match="SimpleNamespace stay on the CPU"):
+        list(NamedDataLoader([holder], None, device="meta"))
+    length = types.SimpleNamespace(to={"mm": 1}.__getitem__)
+    with pytest.raises(TypeError, match="does not take the device meta"):
+        list(NamedDataLoader([length], None, device="meta"))
 
 
 class LazySampler:

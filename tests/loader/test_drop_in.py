@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from joblib.externals import loky
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 from torch.utils.data.datapipes.iter import IterableWrapper
 
@@ -156,6 +157,12 @@ def test_tasks_larger_than_a_socket_buffer():
         Calls(identity, 0), None, sampler=indices, num_workers=1, collate_fn=identity
     )
     assert list(loader) == indices
+
+
+def test_a_context_with_a_pickler_of_its_own():
+    options = {"num_workers": 1, "multiprocessing_context": loky.backend.get_context("loky")}
+    (batch,) = NamedDataLoader(Calls(lambda i: named(torch.ones(1), "x"), 1), **options)
+    assert batch.names == ("batch", "x")
 
 
 def test_data_pipes_are_sharded():

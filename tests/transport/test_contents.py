@@ -85,6 +85,32 @@ def test_aliasing_and_strides_are_kept(size):
     assert not any(field.any() for field in arrived)
 
 
+@pytest.mark.parametrize("size", [4, LARGE])
+def test_separate_storages_over_one_array_arrive_as_copies(size):
+    array = np.ones(size)
+    first, *others = sent(
+        lambda: [torch.from_numpy(array), torch.from_numpy(array), array, array[1:]]
+    )
+    first.zero_()
+    assert all(other.all() for other in others)
+    others[1][:] = 0
+    assert others[2].all()
+
+
+def test_a_slice_of_a_mapped_file(tmp_path):
+    np.arange(9, dtype=np.float32).tofile(tmp_path / "data")
+    mapped = torch.from_file(str(tmp_path / "data"), size=9)
+    assert sent(lambda: mapped[2:4]).tolist() == [2, 3]
+
+
+def test_an_attribute_that_cannot_be_pickled_is_dropped_with_a_warning():
+    tensor = named(torch.ones(LARGE), "x")
+    tensor.unit, tensor.decode = "mm", lambda: 0
+    with pytest.warns(UserWarning, match="attribute 'decode' cannot be pickled"):
+        (batch,) = NamedDataLoader([tensor], num_workers=1)
+    assert (batch.names, batch.unit, batch.sum().item()) == (("batch", "x"), ["mm"], LARGE)
+
+
 def test_each_field_has_a_storage_of_its_own_size():
     (batch,) = NamedDataLoader([(torch.ones(LARGE), torch.ones(3), 1)] * 3, 3, num_workers=1)
     assert [field.untyped_storage().nbytes() for field in batch] == [f.nbytes for f in batch]

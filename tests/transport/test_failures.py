@@ -95,6 +95,15 @@ def test_a_worker_that_exits():
         list(loader_of(lambda _: sys.exit(0)))
 
 
+def test_a_worker_that_a_thread_keeps_from_exiting():
+    def leave(index):
+        threading.Thread(target=threading.Event().wait, daemon=False).start()
+        sys.exit(0)
+
+    with pytest.raises(RuntimeError, match="DataLoader worker"):
+        list(loader_of(leave))
+
+
 def test_a_killed_worker_leaves_held_batches_intact():
     batches = iter(loader_of(lambda i: (filled(i), os.getpid()), 1000, num_workers=2))
     held = [next(batches) for _ in range(4)]
