@@ -21,8 +21,8 @@ def main():
     )
     parser.add_argument("sections", nargs="*", metavar="section", help="all, if none is given")
     parser.add_argument("--workloads", nargs="+", choices=workloads.ALL)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=2, help="of each timed run")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=1.5, help="of each timed run")
     parser.add_argument("--no-peers", action="store_true", help="compare with stock alone")
     parser.add_argument("--chart", metavar="PNG", help="draw the loader section there")
     parser.add_argument(

@@ -68,8 +68,10 @@ def spdl(workload, batches):
     from spdl.dataloader import get_pytorch_dataloader
 
     data = dataset(workload, "plain", batches)
+    # It starts processes from a thread, which can deadlock under fork.
+    multiprocessing.set_forkserver_preload(["torch", "spdl.dataloader"])
     return get_pytorch_dataloader(
-        data, workload.batch_size, num_workers=WORKERS, multiprocessing_context="fork"
+        data, workload.batch_size, num_workers=WORKERS, multiprocessing_context="forkserver"
     )
 
 

@@ -1,6 +1,7 @@
 """Named batches against stock DataLoader's plain ones, beside other loaders."""
 
 import statistics
+import sys
 from functools import partial
 
 from . import contenders, measure, workloads
@@ -14,6 +15,7 @@ def run(options):
         makers |= {"workaround": contenders.workaround, **contenders.installed_peers()}
     speeds, rows = {}, {"speed": [], "cpu": [], "memory": []}
     for name in options.workloads or workloads.ALL:
+        print(f"measuring {name}", file=sys.stderr)
         workload = workloads.ALL[name]
         bound = {key: partial(make, workload) for key, make in makers.items()}
         runs = measure.side_by_side(bound, options.rounds, options.seconds)
