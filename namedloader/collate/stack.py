@@ -19,6 +19,7 @@ from .column import Column, finished, have_same_attributes
 from .job import Job
 
 _dtype = attrgetter("dtype")
+_MISMATCH = (RuntimeError, AssertionError)  # Torch 2.8 asserts about the sizes of meta tensors.
 
 
 def common_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
@@ -79,7 +80,7 @@ def stack_if_simple(values: Any, job: Job) -> Tensor | None:
             if carrier is None:
                 return batch
             names = native.names(first)
-    except (RuntimeError, TypeError, AttributeError):
+    except (*_MISMATCH, TypeError, AttributeError):
         return None  # The careful way finds out what is wrong, and says so.
     if job.batch_dim is not None and job.batch_dim in names:
         return None
@@ -112,7 +113,7 @@ def stack(column: Column) -> Tensor:
             return finished(batch, None, (), column.job, lists)
         with subclasses_disabled():
             batch = _stacked(column.tensors, column.batch_at or 0, column.job)
-    except RuntimeError as error:
+    except _MISMATCH as error:
         with subclasses_disabled():
             require_alike(column)
         raise column.error(str(error)) from error

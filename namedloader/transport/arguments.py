@@ -28,7 +28,8 @@ def is_shared_on_purpose(storage: UntypedStorage) -> bool:
 
 
 def _marked(rebuild: Any, args: tuple[Any, ...]) -> Any:
-    storage = rebuild(*args)
+    # On torch 2.8 a tensor over the rebuilt storage has another Python object for it.
+    storage = torch.empty(0, dtype=torch.uint8, device="cpu").set_(rebuild(*args)).untyped_storage()
     vars(storage)[_SHARED_BY_PICKLING] = True
     return storage
 
