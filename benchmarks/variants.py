@@ -63,7 +63,7 @@ def run(options):
         ratios = []
         for workload in chosen.values():
             pair = {"ours": partial(ours_, workload), "theirs": partial(theirs, workload)}
-            runs = measure.side_by_side(pair, options.rounds, options.seconds / 2)
+            runs = measure.side_by_side(pair, options.rounds, options.seconds)
             ratios.append(measure.ratio(runs, "ours", "theirs"))
         rows.append([label, *ratios, f">= {least}"])
     waits = []

@@ -50,7 +50,7 @@ class Job:
         nbytes = math.prod(shape) * dtype.itemsize
         if self.allocate is not None and self.is_large(nbytes) and device.type == "cpu":
             return self.allocate(shape, dtype, nbytes)
-        return torch.empty(shape, dtype=dtype, device=device)
+        return torch.empty(size=shape, dtype=dtype, device=device)
 
 
 def field(path: Path) -> str:

@@ -98,8 +98,10 @@ def _stack_native(values: Any, job: Job) -> Tensor | None:
     if not 0 < first.ndim < 3:  # Here cat and stack may choose different memory formats.
         return _stacked([native.stripped(tensor) for tensor in values], 0, job)
     shape = (len(values), *first.shape)
+    if not job.is_large(first.nbytes * len(values)):
+        return native.concatenated(values).resize_(shape)
     out = job.empty(shape, common_dtype(values), first.device)
-    native.concatenate_into(out, values)
+    native.concatenated(values, out.flatten(0, 1))
     return out
 
 

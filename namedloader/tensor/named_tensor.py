@@ -163,6 +163,16 @@ class NamedTensor(TakesNames):
             strides = alias(self).stride() if is_dynamo_compiling() else Tensor.stride(self)
         return strides if dim is None else strides[self._position(dim)]
 
+    def numpy(self, **options: bool) -> Any:
+        """Torch's ``numpy``. The array has no names."""
+        if is_dynamo_compiling():
+            with subclasses_disabled():
+                return alias(self).numpy(**options)
+        if type(self) is not NamedTensor:
+            return Tensor.numpy(self, **options)
+        with subclasses_disabled():  # `__torch_function__` would cost more than the call.
+            return Tensor.numpy(self, **options)
+
     def pin_memory(self, *args: Any, **kwargs: Any) -> Any:
         """Torch's ``pin_memory``, keeping attributes too, since a stock loader pins this way."""
         from .carriers import transformed  # It needs this class.

@@ -38,13 +38,14 @@ def any_has_names(tensors: Sequence[Tensor]) -> bool:
 
 
 def are_alike(tensors: Sequence[Tensor]) -> bool:
-    """Whether all have the same names and sizes, as far as `concatenate_into` would not object."""
+    """Whether all have the same names and sizes, as far as `concatenated` would not object."""
     if tensors[0].ndim == 1 and tensors[0].numel():  # Reading names is slow, and not needed here.
         return all(map(TensorBase.has_names, tensors)) and len(set(map(Tensor.numel, tensors))) == 1
     signatures = list(map(attrgetter("names", "shape"), tensors))
     return signatures.count(signatures[0]) == len(tensors)
 
 
-def concatenate_into(stack: Tensor, tensors: Any) -> None:
-    """Fill a plain stack. `cat` accepts native names, which spares stripping each tensor."""
-    torch.cat(tensors, out=stack.flatten(0, 1))
+def concatenated(tensors: Any, out: Tensor | None = None) -> Tensor:
+    """A plain result. Unlike `stack`, `cat` accepts names, which spares stripping each tensor."""
+    joined: Tensor = TensorBase.rename_(torch.cat(tensors, out=out), None)
+    return joined

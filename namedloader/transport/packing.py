@@ -30,6 +30,7 @@ from ..tensor.base import NAMES_ATTRIBUTE
 from ..tensor.carriers import NATIVE, PLAIN_TYPES
 from ..tensor.named_tensor import NamedTensor
 from ..tensor.pickling import detached_data, dressed, reduce_tensor, traits_of
+from . import flat
 from .arguments import is_shared_on_purpose
 from .pool import OWN_BLOCK_BYTES, Pool
 from .segments import DTYPES, Piece, View, piece_of, segments_of
@@ -38,6 +39,7 @@ _INLINE_BYTES = 1 << 12
 _CPU = torch.device("cpu")
 
 # The body or the id of its block, then the offsets of the pickle, the list and the end.
+# A flat batch has no pickle, and its table in place of the list.
 Packet = tuple[bytearray | int, int, int, int]
 # Takes (block, bytes) for each large segment, and gives an address, or a lent buffer, for each.
 Borrow = Callable[[list[tuple[int, int]]], list[Any]]
@@ -182,6 +184,9 @@ def _address_of(buffer: Any) -> int:
 
 def pack(value: Any, pool: Pool | None) -> Packet:
     """With no pool, the packet holds everything."""
+    if (simple := flat.described(value)) is not None:
+        table = pickle.dumps(simple.table, 5)
+        return _packet(simple.copies, simple.nbytes, table, 0, pool)
     file = io.BytesIO()
     packer = _Packer(file)
     packer.pieces = []
@@ -199,7 +204,12 @@ def pack(value: Any, pool: Pool | None) -> Packet:
         else:
             large.append((block.id, nbytes, views))
     pickle.dump((small, large), file)
-    pickles = file.getvalue()
+    return _packet(copies, offset, file.getvalue(), pickle_bytes, pool)
+
+
+def _packet(
+    copies: list[flat.Copy], offset: int, pickles: bytes, pickle_bytes: int, pool: Pool | None
+) -> Packet:
     end = offset + len(pickles)
     body: bytearray | int
     if pool is None or end <= _INLINE_BYTES:
@@ -228,6 +238,8 @@ class _Unpacker(pickle.Unpickler):
 def unpack(body: Any, start: int, middle: int, end: int, *, borrow: Borrow | None = None) -> Any:
     """Nothing in the result refers to `body`, a writable buffer."""
     memory, base = memoryview(body), _address_of(body)
+    if start == middle:
+        return flat.rebuilt(pickle.loads(memory[middle:end]), base)
     small, large = pickle.loads(memory[middle:end])
     unpacker = _Unpacker(io.BytesIO(memory[start:middle]))
     tensors = unpacker.tensors = {}
@@ -244,7 +256,7 @@ def unpack(body: Any, start: int, middle: int, end: int, *, borrow: Borrow | Non
 def _copy_out(address: int, nbytes: int, views: list[View], tensors: dict[int, Tensor]) -> None:
     number, code, _, shape, strides = views[0]
     if len(views) == 1 and strides is None:
-        data = tensors[number] = torch.empty(shape, dtype=DTYPES[code], device=_CPU)
+        data = tensors[number] = torch.empty(size=shape, dtype=DTYPES[code], device=_CPU)
     else:
         data = torch.empty(nbytes, dtype=torch.uint8, device=_CPU)
         _add_views(data.untyped_storage(), views, tensors)

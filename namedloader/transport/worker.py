@@ -30,6 +30,7 @@ from .pool import Pool
 Describe = Callable[[Any], str]
 
 _SHORT_WAIT_SECONDS = 0.0007
+_SHORT_TASK_SECONDS = 0.0004
 _CAN_YIELD = hasattr(os, "sched_yield")
 
 
@@ -44,6 +45,7 @@ class WorkerEnd:
         self._selector = new_selector()
         self._selector.register(connection, selectors.EVENT_READ)
         self._is_busy = False
+        self._task_began = 0.0
         self._tasks: deque[Any] = deque()
         self._warned: set[str] = set()
         self._warnings: list[tuple[str, str]] = []
@@ -56,8 +58,9 @@ class WorkerEnd:
 
     def _wait(self, timeout: float | None) -> None:
         start = time.perf_counter()
-        # While tasks come this fast, going to sleep and being woken costs more than the wait.
-        while self._is_busy and time.perf_counter() - start < _SHORT_WAIT_SECONDS:
+        # While tasks are this short and frequent, being woken costs more than the wait.
+        spins = self._is_busy and start - self._task_began < _SHORT_TASK_SECONDS
+        while spins and time.perf_counter() - start < _SHORT_WAIT_SECONDS:
             os.sched_yield()
             if self._channel.read() or self._channel.ended:
                 return
@@ -83,7 +86,7 @@ class WorkerEnd:
                 self._tasks.append(task if packet is None else unpack(*packet))
             if self._tasks:
                 task = self._tasks.popleft()
-                self.indices = task_indices(task)
+                self.indices, self._task_began = task_indices(task), time.perf_counter()
                 return task
             self._wait(timeout)
         return None
