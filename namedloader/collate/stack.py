@@ -11,15 +11,11 @@ import torch
 from torch import Tensor
 
 from .._torch_private import subclasses_disabled
-from ..tensor import native
-from ..tensor.base import NAMES_ATTRIBUTE
-from ..tensor.carriers import NATIVE, Carrier
-from ..tensor.named_tensor import NamedTensor
-from .column import Column, finished, have_same_attributes
+from .column import Column, finished
 from .job import Job
 
 _dtype = attrgetter("dtype")
-_MISMATCH = (RuntimeError, AssertionError)  # Torch 2.8 asserts about the sizes of meta tensors.
+MISMATCH = (RuntimeError, AssertionError)  # Torch 2.8 asserts about the sizes of meta tensors.
 
 
 def common_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
@@ -27,7 +23,7 @@ def common_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
     return dtype
 
 
-def _stacked(tensors: Any, dim: int, job: Job) -> Tensor:
+def stacked(tensors: Any, dim: int, job: Job) -> Tensor:
     first = tensors[0]
     if job.allocate is None or not job.is_large(first.nbytes * len(tensors)) or first.is_quantized:
         return torch.stack(tensors, dim)
@@ -55,56 +51,6 @@ def _memory_order(tensors: Sequence[Tensor]) -> list[int] | None:
     return sorted(range(trial.ndim), key=lambda i: -strides[i])
 
 
-def stack_if_simple(values: Any, job: Job) -> Tensor | None:
-    """The batch if all samples are alike, leaving most checks to torch. Else None."""
-    first = values[0]
-    carrier: Carrier
-    try:
-        if type(first) is NamedTensor:
-            carrier, names = NamedTensor, first._names or ()
-            if not have_same_attributes(values, {NAMES_ATTRIBUTE: names}):
-                return None
-            with subclasses_disabled():
-                batch = _stacked(values, 0, job) if _is_dense(first) else None
-                if batch is None or (job.in_worker and batch.requires_grad):
-                    return None
-        elif type(first) is not Tensor or not have_same_attributes(values, None):
-            return None
-        else:
-            carrier = NATIVE if native.has_names(first) else None
-            if not _is_dense(first):
-                return None
-            batch = _stack_native(values, job) if carrier else _stacked(values, 0, job)
-            if batch is None or (job.in_worker and batch.requires_grad):
-                return None
-            if carrier is None:
-                return batch
-            names = native.names(first)
-    except (*_MISMATCH, TypeError, AttributeError):
-        return None  # The careful way finds out what is wrong, and says so.
-    if job.batch_dim is not None and job.batch_dim in names:
-        return None
-    return finished(batch, carrier, (job.batch_dim, *names), job)
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested
-
-
-def _stack_native(values: Any, job: Job) -> Tensor | None:
-    first = values[0]
-    if not native.are_alike(values):
-        return None
-    if not 0 < first.ndim < 3:  # Here cat and stack may choose different memory formats.
-        return _stacked([native.stripped(tensor) for tensor in values], 0, job)
-    shape = (len(values), *first.shape)
-    if not job.is_large(first.nbytes * len(values)):
-        return native.concatenated(values).resize_(shape)
-    out = job.empty(shape, common_dtype(values), first.device)
-    native.concatenated(values, out.flatten(0, 1))
-    return out
-
-
 def stack(column: Column) -> Tensor:
     require_dense(column)
     try:
@@ -114,8 +60,8 @@ def stack(column: Column) -> Tensor:
             lists = {k: v for k, v in column.attributes.items() if k not in vars(batch)}
             return finished(batch, None, (), column.job, lists)
         with subclasses_disabled():
-            batch = _stacked(column.tensors, column.batch_at or 0, column.job)
-    except _MISMATCH as error:
+            batch = stacked(column.tensors, column.batch_at or 0, column.job)
+    except MISMATCH as error:
         with subclasses_disabled():
             require_alike(column)
         raise column.error(str(error)) from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import pathlib
 from collections.abc import Callable, Sequence
@@ -20,8 +21,9 @@ from ..tensor.named_tensor import NamedTensor
 from . import checks
 from .column import Column
 from .job import CollateError, Job, described, field, mixed_types, problem
+from .simple import stack_simple
 from .specs import Specs, for_children, require_none
-from .stack import stack, stack_if_simple
+from .stack import stack
 
 _FOR_ARRAYS = (stock.collate_tensors, stock.collate_tensors_privately, stock.collate_arrays)
 
@@ -81,14 +83,18 @@ def collate(
     if kind is None:
         return _opaque(values, path, specs, job)
     keys = keys_of(first, kind)
-    columns = _transposed(values, kind, keys, path, job)
-    children: Any = for_children(specs, kind, keys, values, path) if specs else [None] * len(keys)
-    fields = {}
+    cells, width = _cells(values, kind, keys, path, job), len(keys)
+    children: Any = for_children(specs, kind, keys, values, path) if specs else [None] * width
     # With no options, a field of tensors skips the choices above.
     is_direct = specs is None and _tensors_are_ours()
-    for key, column, child in zip(keys, columns, children, strict=True):
-        batch = stack_if_simple(column, job) if is_direct else None
-        fields[key] = collate(column, (*path, key), child, job, waiting) if batch is None else batch
+    batches = stack_simple(cells, width, job) if is_direct else [None] * width
+    fields: dict[Any, Any] = dict(zip(keys, batches, strict=True))
+    # Stock collation gives a field of strings in this container.
+    container = list if kind in (Kind.MAPPING, Kind.DATACLASS) else tuple
+    for i, key in enumerate(keys):
+        if batches[i] is None:
+            column = container(cells[i::width])
+            fields[key] = collate(column, (*path, key), children[i], job, waiting)
     if kind is Kind.DATACLASS:
         fields.update(undeclared_attributes(values, keys))
     template = [] if kind is Kind.SEQUENCE and isinstance(first, tuple) else first
@@ -100,7 +106,7 @@ def _arrays(
 ) -> Any:
     check = specs.check if specs else None
     if waiting is None and check is None and (specs is None or specs.names is None):
-        batch = stack_if_simple(values, job)
+        (batch,) = stack_simple(values, 1, job)
         if batch is not None:
             return batch
     column = Column(values, path, specs, job)
@@ -170,25 +176,28 @@ def _opaque(values: Any, path: Path, specs: Specs | None, job: Job) -> Any:
     return list(values)
 
 
-def _transposed(values: Any, kind: Kind, keys: list[Any], path: Path, job: Job) -> list[Any]:
+def _cells(values: Any, kind: Kind, keys: list[Any], path: Path, job: Job) -> list[Any]:
+    """The fields of the first sample, then those of the second, and so on."""
+    cells: list[Any] = []
     if kind in (Kind.SEQUENCE, Kind.NAMEDTUPLE):
         try:
-            return list(zip(*values, strict=True))
+            if set(map(len, values)) != {len(keys)}:
+                raise ValueError("the samples differ in length.")
+            return functools.reduce(list.__iadd__, values, cells)
         except (TypeError, ValueError):
             _explain_lengths(values, path, job)
             raise
     getter = itemgetter if kind is Kind.MAPPING else attrgetter
     try:
-        if len(keys) > 1:  # Visits each sample once.
-            columns = list(map(list, zip(*map(getter(*keys), values), strict=True)))
-        else:
-            columns = [list(map(getter(key), values)) for key in keys]
+        if keys:
+            rows = map(getter(*keys), values)
+            cells = functools.reduce(list.__iadd__, rows, cells) if len(keys) > 1 else list(rows)
         if kind is Kind.MAPPING and sum(map(len, values)) > len(keys) * len(values):
             _warn_of_extra_keys(values, path, job)
     except (LookupError, TypeError, AttributeError):
         _explain_keys(values, kind, keys, path, job)
         raise
-    return columns
+    return cells
 
 
 def _explain_lengths(values: Sequence[Any], path: Path, job: Job) -> None:

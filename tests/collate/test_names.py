@@ -143,6 +143,18 @@ def test_attributes_become_lists(cls, workers):
     assert (type(batch), batch.unit) == (cls, [None, "mm", "cm"])
 
 
+@pytest.mark.parametrize("carrier", CARRIERS)
+@pytest.mark.parametrize("holder", [0, 2])
+def test_an_attribute_in_one_field_of_one_sample_is_found(carrier, holder, workers):
+    samples = [
+        (i, torch.ones(2), "text", with_names(carrier, torch.ones(3), "x")) for i in range(3)
+    ]
+    samples[holder][3].unit = "mm"
+    labels, plain, _, last = one_batch(samples, workers)
+    assert (labels.tolist(), vars(plain), names_of(last)) == ([0, 1, 2], {}, ("batch", "x"))
+    assert last.unit == ["mm" if i == holder else None for i in range(3)]
+
+
 def test_registered_types_use_their_function(monkeypatch, workers):
     def join(values, *, collate_fn_map):
         return "+".join(str(value.label) for value in values)
