@@ -73,6 +73,8 @@ def allow_in_compiled_graphs(types: list[type]) -> None:
 
 
 def register_function_alias(alias: Callable[..., Any], original: Callable[..., Any]) -> None:
+    if not hasattr(torch.jit, "script"):
+        return
     from torch.jit import _builtins
 
     operator = _builtins._find_builtin(original)

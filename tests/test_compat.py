@@ -67,7 +67,10 @@ OLD_CODE = """
     def total(t):
         return torch.sum(t, 0) + torch.zeros(3)
 
-    for run in (torch.jit.script(total), torch.compile(total, backend="eager", fullgraph=True)):
+    runs = [torch.compile(total, backend="eager", fullgraph=True)]
+    if hasattr(torch.jit, "script"):  # Torch 2.16 has none.
+        runs.append(torch.jit.script(total))
+    for run in runs:
         assert run(torch.ones(2, 3)).tolist() == [2, 2, 2]
 
     if torch.__version__ >= "2.13":  # Native names refuse these.

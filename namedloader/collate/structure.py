@@ -181,9 +181,11 @@ def _cells(values: Any, kind: Kind, keys: list[Any], path: Path, job: Job) -> li
     cells: list[Any] = []
     if kind in (Kind.SEQUENCE, Kind.NAMEDTUPLE):
         try:
-            if set(map(len, values)) != {len(keys)}:
-                raise ValueError("the samples differ in length.")
-            return functools.reduce(list.__iadd__, values, cells)
+            for sample, value in enumerate(values, 1):
+                cells.extend(value)
+                if len(cells) != sample * len(keys):
+                    raise ValueError("the samples differ in length.")
+            return cells
         except (TypeError, ValueError):
             _explain_lengths(values, path, job)
             raise
