@@ -279,7 +279,14 @@ def _set_grad(tensor: Tensor, grad: Tensor | None) -> None:
         _SET_GRAD(tensor, alias(grad) if isinstance(grad, HasNames) else grad)
 
 
+def _plain_alias(tensor: Tensor) -> Any:
+    """Traced code drops the class with this op, and torch 2.8 runs its graph on the subclass."""
+    with subclasses_disabled():
+        return torch.ops.aten.alias.default(tensor)
+
+
 _SPECIAL: dict[Any, Any] = {
+    torch.ops.aten.alias.default: _plain_alias,
     _SET_DATA: _set_data,
     _SET_GRAD: _set_grad,
     Tensor.backward: autograd.backward,

@@ -165,8 +165,6 @@ def test_formatting():
     assert f"{tensor.sum():.2f} {tensor}" == f"3.50 {tensor!r}"
     assert tensor.numpy().tolist() == np.asarray(tensor).tolist() == [1.5, 2.0]
     assert tensor.clone().requires_grad_().numpy(force=True).tolist() == [1.5, 2.0]
-    doubled = torch.compile(lambda t: (t * 2).numpy(), backend="eager", fullgraph=True)
-    assert doubled(tensor).tolist() == [3.0, 4.0]
 
 
 @pytest.mark.parametrize(

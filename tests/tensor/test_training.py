@@ -149,6 +149,19 @@ def test_compile(backend):
         torch.testing.assert_close(unnamed([result, grads[0]]), unnamed([expected, grads[1]]))
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_compiled_numpy_leaves_names_behind(backend):
+    def doubled(tensor):
+        array = (tensor * 2).numpy()
+        return array, torch.from_numpy(array)
+
+    torch.compiler.reset()
+    x = named(torch.tensor([1.5, 2.0]), "x")
+    array, tensor = torch.compile(doubled, fullgraph=True, backend=backend)(x)
+    assert array.tolist() == tensor.tolist() == [3.0, 4.0]
+    assert type(tensor) is torch.Tensor
+
+
 def test_compile_keeps_a_subclass():
     torch.compiler.reset()
     x = torch.ones(2, 3).as_subclass(Volume).rename("a", "b")
