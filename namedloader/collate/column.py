@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -50,10 +50,12 @@ def finished(
     return batch
 
 
-def have_same_attributes(tensors: Sequence[Any], attributes: Any) -> bool:
-    if not attributes:
+def have_same_attributes(tensors: Iterable[Any], expected: list[dict[str, Any]]) -> bool:
+    """`expected` has an entry for each tensor of a sample. `tensors` goes sample by sample."""
+    if not any(expected):
         return not any(map(_attributes, tensors))
-    return list(map(_attributes, tensors)).count(attributes) == len(tensors)
+    found = list(map(_attributes, tensors))
+    return found == expected * (len(found) // len(expected))
 
 
 def attribute_lists(tensors: Sequence[Tensor]) -> dict[str, list[Any]]:
@@ -121,11 +123,11 @@ class Column:
             names = first.names
             if wanted not in (None, names):
                 return False
-            if not have_same_attributes(values, {NAMES_ATTRIBUTE: names}):
+            if not have_same_attributes(values, [{NAMES_ATTRIBUTE: names}]):
                 return False
         else:
             names = blank(first.ndim) if wanted is None else wanted
-            if not have_same_attributes(values, {}) or native.any_has_names(values):
+            if not have_same_attributes(values, [{}]) or native.any_has_names(values):
                 return False
             if wanted is not None and set(map(Tensor.dim, values)) != {len(wanted)}:
                 return False

@@ -6,7 +6,6 @@ Any other field comes back as None. The careful way then finds out what is wrong
 from __future__ import annotations
 
 import itertools
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,12 +15,12 @@ from .._torch_private import subclasses_disabled
 from ..tensor import native
 from ..tensor.base import NAMES_ATTRIBUTE
 from ..tensor.carriers import NATIVE
+from ..tensor.dispatch import adopt
 from ..tensor.named_tensor import NamedTensor
-from .column import finished
+from .column import finished, have_same_attributes
 from .job import Job
 from .stack import MISMATCH, common_dtype, stacked
 
-_attributes = attrgetter("__dict__")
 _UNUSUAL = (*MISMATCH, TypeError, AttributeError)
 
 
@@ -43,16 +42,14 @@ def stack_simple(cells: Any, width: int, job: Job) -> list[Tensor | None]:
 
 def _bare_fields(cells: Any, width: int) -> list[bool]:
     """Which fields are tensors with no attributes but their names, the same in every sample."""
-    chosen = list(map(_is_bare, cells[:width]))
-    count = chosen.count(True)
-    if not count:
+    first = cells[:width]
+    chosen = list(map(_is_bare, first))
+    expected = [tensor.__dict__ for tensor in itertools.compress(first, chosen)]
+    if not expected:
         return []
     # One pass in the order in which the samples were made misses the cache least.
-    tensors = cells if count == width else itertools.compress(cells, itertools.cycle(chosen))
-    found = list(map(_attributes, tensors))
-    first = found[:count]
-    are_alike = found == first * (len(found) // count) if any(first) else not any(found)
-    return chosen if are_alike else []
+    tensors = cells if all(chosen) else itertools.compress(cells, itertools.cycle(chosen))
+    return chosen if have_same_attributes(tensors, expected) else []
 
 
 def _is_bare(value: Any) -> bool:
@@ -61,23 +58,25 @@ def _is_bare(value: Any) -> bool:
     return type(value) is Tensor and not value.__dict__
 
 
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
 def _named(values: Any, job: Job) -> Tensor | None:
     first, batch_dim = values[0], job.batch_dim
     names = first._names
     with subclasses_disabled():
-        if first.layout is not torch.strided or first.is_nested:
+        if not _is_dense(first):
             return None
-        batch: Any = stacked(values, 0, job)
+        batch = stacked(values, 0, job)
     if (job.in_worker and batch.requires_grad) or (batch_dim is not None and batch_dim in names):
         return None
-    batch.__class__ = NamedTensor
-    batch._names = (batch_dim, *names)
-    return batch  # type: ignore[no-any-return]
+    return adopt(NamedTensor, batch, (batch_dim, *names))  # type: ignore[no-any-return]
 
 
 def _plain(values: Any, job: Job) -> Tensor | None:
     first = values[0]
-    if first.layout is not torch.strided or first.is_nested:
+    if not _is_dense(first):
         return None
     batch = _native(values, job) if native.has_names(first) else stacked(values, 0, job)
     return None if batch is None or (job.in_worker and batch.requires_grad) else batch

@@ -228,7 +228,7 @@ class NamedTensor(TakesNames):
             return dispatch(cls, func, types, args, kwargs or {})
         if func is shortcuts.GET_ITEM:
             return shortcuts.subscripted(cls, types, args)
-        if func in _QUERIES:
+        if func in _RUN_AS_PLAIN:
             with subclasses_disabled():
                 return func(*args, **(kwargs or {}))
         if func in _SPECIAL:
@@ -279,27 +279,22 @@ def _set_grad(tensor: Tensor, grad: Tensor | None) -> None:
         _SET_GRAD(tensor, alias(grad) if isinstance(grad, HasNames) else grad)
 
 
-def _plain_alias(tensor: Tensor) -> Any:
-    """Traced code drops the class with this op, and torch 2.8 runs its graph on the subclass."""
-    with subclasses_disabled():
-        return torch.ops.aten.alias.default(tensor)
-
-
 _SPECIAL: dict[Any, Any] = {
-    torch.ops.aten.alias.default: _plain_alias,
     _SET_DATA: _set_data,
     _SET_GRAD: _set_grad,
     Tensor.backward: autograd.backward,
     torch.autograd.backward: autograd.backward,
     torch.autograd.grad: autograd.grad,
 }
-# Frequent calls that return no tensor, and so need no rule.
-_QUERIES = frozenset(
+_RUN_AS_PLAIN = frozenset(
+    # Frequent calls that return no tensor, and so need no rule.
     [
         getattr(Tensor, name).__get__
         for name in ("shape", "ndim", "dtype", "device", "requires_grad")
     ]
     + [Tensor.dim, Tensor.numel, Tensor.item, Tensor.data_ptr, Tensor.__len__, Tensor.numpy]
+    # Traced code drops the class with this op, and torch 2.8 runs its graph on the subclass.
+    + [torch.ops.aten.alias.default]
 )
 _flatten = methods.override(NamedTensor, "flatten")
 _diagonal = methods.override(NamedTensor, "diagonal")

@@ -17,6 +17,7 @@ from .._torch_private import subclasses_disabled
 from ..tensor import native
 from ..tensor.arrays import address_space
 from ..tensor.base import NAMES_ATTRIBUTE
+from ..tensor.dispatch import adopt
 from ..tensor.named_tensor import NamedTensor
 from .pool import OWN_BLOCK_BYTES
 from .segments import DTYPE_CODES, DTYPES
@@ -104,13 +105,12 @@ def rebuilt(table: Any, address: int) -> Any:
     memory, tensors = address_space(), []
     for (is_named, code, shape, nbytes), names in zip(forms, all_names, strict=True):
         # By keyword, the sizes are parsed a third faster.
-        tensor: Any = torch.empty(size=shape, dtype=DTYPES[code], device=_CPU)
+        tensor = torch.empty(size=shape, dtype=DTYPES[code], device=_CPU)
         target = tensor.data_ptr()
         memory[target : target + nbytes] = memory[address : address + nbytes]
         address += nbytes
         if is_named:
-            tensor.__class__ = NamedTensor
-            tensor._names = names
+            tensor = adopt(NamedTensor, tensor, names)
         elif names is not None:
             native.attach(tensor, names)
         tensors.append(tensor)
