@@ -5,11 +5,11 @@ import warnings
 
 import torch
 
-from . import device, loader, memory, operations, padding, variants, workloads
+from . import device, everyday, loader, long_runs, memory, operations, padding, variants, workloads
 
 SECTIONS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (loader, variants, memory, operations, padding, device)
+    for module in (loader, everyday, long_runs, variants, memory, operations, padding, device)
 }
 
 
@@ -20,7 +20,7 @@ def main():
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("sections", nargs="*", metavar="section", help="all, if none is given")
-    parser.add_argument("--workloads", nargs="+", choices=workloads.ALL)
+    parser.add_argument("--workloads", nargs="+", choices=[*workloads.ALL, *everyday.ALL])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1.5, help="of each timed run")
     parser.add_argument("--no-peers", action="store_true", help="compare with stock alone")

@@ -75,9 +75,33 @@ def spdl(workload, batches):
     )
 
 
+def spdl_threads(workload, batches):
+    from spdl.pipeline import PipelineBuilder
+
+    data = dataset(workload, "plain", batches)
+
+    def load(batch):
+        return default_collate([data[i] for i in batch])
+
+    pipeline = (
+        PipelineBuilder()
+        .add_source(BatchSampler(range(len(data)), workload.batch_size, False))
+        .pipe(load, concurrency=WORKERS, output_order="input")
+        .add_sink(2 * WORKERS)
+        .build(num_threads=WORKERS)
+    )
+    with pipeline.auto_stop():
+        yield from pipeline
+
+
 def installed_peers():
-    peers = {"torchdata": torchdata_threads, "grain": grain, "spdl": spdl}
-    return {name: peer for name, peer in peers.items() if importlib.util.find_spec(name)}
+    peers = {
+        "torchdata threads": torchdata_threads,
+        "grain": grain,
+        "spdl processes": spdl,
+        "spdl threads": spdl_threads,
+    }
+    return {name: peer for name, peer in peers.items() if importlib.util.find_spec(name.split()[0])}
 
 
 def _stack_repeatedly(workload, seconds, barrier, rates):

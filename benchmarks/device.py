@@ -41,8 +41,8 @@ def run(options):
             yield {key: field.to(device, non_blocking=True) for key, field in batch.items()}
 
     rows = []
-    for name in options.workloads or workloads.TRANSPORT:
-        workload, row = workloads.ALL[name], [name]
+    for name, workload in workloads.chosen(options, workloads.TRANSPORT).items():
+        row = [name]
         for step in (read, compute):
             ratios = [
                 _rate(ours(workload, _BATCHES + 8, device="auto"), step)

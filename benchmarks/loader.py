@@ -6,17 +6,21 @@ from functools import partial
 
 from . import contenders, measure, workloads
 
-MUST_REACH = {"images": 7, "mri": 7, "fields": 10, "tokens": 6}
+MUST_REACH = {"images": 7, "mri": 7, "fields": 11, "tokens": 9}
 
 
 def run(options):
     makers = {"stock": contenders.stock, "namedloader": contenders.ours}
     if not options.no_peers:
-        makers |= {"workaround": contenders.workaround, **contenders.installed_peers()}
+        makers |= {
+            "our threads": partial(contenders.ours, carrier="plain", worker_method="thread"),
+            "stock, no workers": partial(contenders.stock, num_workers=0),
+            "workaround": contenders.workaround,
+            **contenders.installed_peers(),
+        }
     speeds, rows = {}, {"speed": [], "cpu": [], "memory": []}
-    for name in options.workloads or workloads.ALL:
+    for name, workload in workloads.chosen(options, workloads.ALL).items():
         print(f"measuring {name}", file=sys.stderr)
-        workload = workloads.ALL[name]
         bound = {key: partial(make, workload) for key, make in makers.items()}
         runs = measure.side_by_side(bound, options.rounds, options.seconds)
         speeds[name] = {key: measure.ratio(runs, key, "stock") for key in makers}
@@ -39,17 +43,17 @@ def run(options):
 def draw(speeds, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    figure = Figure(figsize=(11, 4), layout="constrained")
     axes = figure.subplots()
     loaders = [name for name in next(iter(speeds.values())) if name != "stock"]
     width = 0.85 / len(loaders)
     for i, loader in enumerate(loaders):
         places = [at + (i - (len(loaders) - 1) / 2) * width for at in range(len(speeds))]
         bars = axes.bar(places, [row[loader] for row in speeds.values()], width, label=loader)
-        axes.bar_label(bars, fmt="%.1f", fontsize=7)
+        axes.bar_label(bars, fmt="%.1f", fontsize=6)
     axes.axhline(1, color="black", linewidth=0.8, linestyle=":", label="stock DataLoader")
     axes.set_xticks(range(len(speeds)), list(speeds))
     axes.set_ylabel("batches a second, over stock's")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, fontsize=8)
     figure.savefig(path, dpi=110)

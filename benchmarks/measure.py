@@ -20,7 +20,7 @@ class Run(NamedTuple):
 
 def touch(batch):
     """Read one element from every page."""
-    for value in batch.values():
+    for value in batch.values() if isinstance(batch, dict) else batch:
         array = value.numpy() if torch.is_tensor(value) else value
         array.reshape(-1)[:: mmap.PAGESIZE // array.itemsize].copy()
 
@@ -55,8 +55,11 @@ def side_by_side(contenders, rounds, seconds):
     spare = 4 * WORKERS
     counts = {}
     for name, make in contenders.items():
-        rate = timed(make(_PILOT_BATCHES + spare), _PILOT_BATCHES).rate
-        counts[name] = max(int(rate * seconds), _PILOT_BATCHES)
+        count = _PILOT_BATCHES
+        for share in (0.2, 1):  # The first few batches are too cold to plan a whole run by.
+            rate = timed(make(count + spare), count).rate
+            count = max(int(rate * seconds * share), _PILOT_BATCHES)
+        counts[name] = count
     runs = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, make in contenders.items():

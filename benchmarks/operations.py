@@ -18,6 +18,8 @@ SMALL = {
     "x.unsqueeze(0)": lambda x, y, dim: x.unsqueeze(0),
     "x[0]": lambda x, y, dim: x[0],
     "x[:, 1:]": lambda x, y, dim: x[:, 1:],
+    "x.view(8, 2, 4)": lambda x, y, dim: x.view(8, 2, 4),
+    "x.reshape(8, 2, -1)": lambda x, y, dim: x.reshape(8, 2, -1),
     "x @ y": lambda x, y, dim: x @ y,
     "torch.relu(x)": lambda x, y, dim: torch.relu(x),
     "torch.add(x, y)": lambda x, y, dim: torch.add(x, y),

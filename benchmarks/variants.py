@@ -55,7 +55,7 @@ def _first_batch_seconds(loader):
 
 
 def run(options):
-    chosen = {name: workloads.ALL[name] for name in options.workloads or workloads.TRANSPORT}
+    chosen = workloads.chosen(options, workloads.TRANSPORT)
     rows = []
     for label, (ours_, theirs, least) in COMPARISONS.items():
         if ours_ is _native and not HAS_NATIVE_NAMES:

@@ -123,6 +123,11 @@ class Texts(Samples):
         return self.dress({"ids": torch.tensor(ids), "label": torch.tensor(index)})
 
 
+def chosen(options, among):
+    """Those of `among` that the command line asks for."""
+    return {name: each for name, each in among.items() if name in (options.workloads or among)}
+
+
 def dataset(workload, carrier, batches):
     cls = Jpegs if workload is JPEG else Texts if workload is PYTHON else Samples
     return cls(workload, carrier, batches)

@@ -1,31 +1,41 @@
 """A faster drop-in DataLoader that keeps dimension names from dataset to GPU."""
 
-from . import compat
-from .collate.functions import NamedCollate, named_collate
+from . import compat, integrations
+from .collate.budget import Budget
+from .collate.collator import NamedCollate, named_collate
 from .collate.job import CollateError
 from .collate.options import Check, Concat, Pad
+from .collate.uncollate import uncollate
 from .loader import NamedDataLoader
 from .serialization import dumps, load, loads, save
 from .tensor.carriers import named, names_of, unnamed
 from .tensor.describe import describe
 from .tensor.named_tensor import NamedTensor
+from .tensor.names import NamingError
+
+__version__ = "0.2.0"
 
 __all__ = [
+    "Budget",
     "Check",
     "CollateError",
     "Concat",
     "NamedCollate",
     "NamedDataLoader",
     "NamedTensor",
+    "NamingError",
     "Pad",
+    "__version__",
     "compat",
     "describe",
     "dumps",
+    "integrations",
     "load",
     "loads",
     "named",
     "named_collate",
     "names_of",
     "save",
+    "uncollate",
     "unnamed",
 ]

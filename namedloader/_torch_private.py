@@ -1,24 +1,33 @@
-"""Every use of a private torch API. A new torch release should need changes here only."""
+"""Every use of a private API of torch or of multiprocessing. A new release of either should need
+changes here only."""
 
 from __future__ import annotations
 
+import importlib
+import multiprocessing
+import random
 import sys
-import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from multiprocessing.reduction import ForkingPickler
+from types import ModuleType
+from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
-from torch._utils import ExceptionWrapper as ExceptionWrapper
-from torch.utils.data import DataLoader, _utils, dataloader
+from torch.utils.data import DataLoader, dataloader, get_worker_info
 from torch.utils.data._utils import collate as _collate
+from torch.utils.data._utils import signal_handling as _signal_handling
 from torch.utils.data._utils import worker as _worker
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., object])
+Guard = Callable[[], AbstractContextManager[None]]
 
 # ---- tensors ----
 
 TensorBase: Any = torch._C.TensorBase
-subclasses_disabled: Any = torch._C.DisableTorchFunctionSubclass
+subclasses_disabled: Guard = torch._C.DisableTorchFunctionSubclass
 subclasses_enabled: Callable[[], bool] = torch._C._is_torch_function_enabled
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 pickled_state: Callable[[Any], Any] = torch._utils._get_obj_state
@@ -61,6 +70,15 @@ def run_while_tracing(function: Callable[[Any], T]) -> Callable[[Any], T]:
     return function
 
 
+def never_traced(function: F) -> F:
+    """`torch.compiler.disable`, without its slow import of Dynamo or a wrapper around each call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
 def allow_in_compiled_graphs(types: list[type]) -> None:
     """On torch 2.12 and 2.13, AOTAutograd refuses every tensor subclass not on this list."""
     if "torch._dynamo" not in sys.modules:
@@ -86,7 +104,32 @@ def inside_transform() -> bool:
     return bool(torch._C._are_functorch_transforms_active())
 
 
-def transforms_suspended() -> Any:
+is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled  # type: ignore[attr-defined]
+_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+_function_modes: Callable[[], int] = torch._C._len_torch_function_stack
+
+
+def is_intercepted() -> bool:
+    """Whether a mode or a transform is active, under which a new tensor may have no memory."""
+    return _dispatch_modes() + _function_modes() > 0 or inside_transform()
+
+
+class Unintercepted:
+    """Within this, torch makes real and plain tensors, whatever mode or transform is active."""
+
+    def __enter__(self) -> None:
+        self._guards: list[AbstractContextManager[None]] = []
+        if is_intercepted():
+            for kind in ("DisableTorchFunction", "_DisableTorchDispatch", "_DisableFuncTorch"):
+                self._guards.append(getattr(torch._C, kind)())
+                self._guards[-1].__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
+
+
+def transforms_suspended() -> AbstractContextManager[object]:
     from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
     return temporarily_clear_interpreter_stack()
@@ -118,120 +161,122 @@ def shared_empty(shape: tuple[int, ...], dtype: torch.dtype, nbytes: int) -> tor
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, ())
 
 
-def collate_tensors_privately(batch: Any, *, collate_fn_map: Any = None) -> Any:
+def collate_tensors_privately(batch: list[torch.Tensor], *, collate_fn_map: Any = None) -> object:
     """What `default_collate` does with tensors outside a worker."""
     if batch[0].is_nested or batch[0].layout is not torch.strided:
         return collate_tensors(batch, collate_fn_map=collate_fn_map)
     return torch.stack(batch)
 
 
-def keep_collation_private() -> None:
-    """Stop `default_collate` from making a shared-memory file for each field. For our workers."""
+# ---- workers ----
+
+
+class _PipelineWorkerInfo(_worker.WorkerInfo):  # type: ignore[misc, unused-ignore]
+    """What `get_worker_info()` returns in a worker of ours."""
+
+
+def in_stock_worker() -> bool:
+    info = get_worker_info()
+    return info is not None and type(info) is not _PipelineWorkerInfo
+
+
+def become_worker(number: int, count: int, base_seed: int, dataset: Any) -> None:
+    """Give this process the signal handlers, threads, seeds and identity of a stock worker."""
+    _signal_handling._set_worker_signal_handlers()  # type: ignore[attr-defined]
+    name_thread("pt_data_worker")
+    torch.set_num_threads(1)
+    seed = base_seed + number
+    random.seed(seed)
+    torch.manual_seed(seed)
+    np.random.seed(_worker._generate_state(base_seed, number))
+    _worker._worker_info = _PipelineWorkerInfo(
+        id=number, num_workers=count, seed=seed, dataset=dataset
+    )
+    # In a worker, default_collate makes a shared-memory file for each field, which we do not need.
     if collate_functions.get(torch.Tensor) is collate_tensors:
         collate_functions[torch.Tensor] = collate_tensors_privately
 
 
-# ---- iterators ----
+def name_thread(name: str) -> None:
+    torch.multiprocessing._set_thread_name(name)
 
 
-def task_indices(task: Any) -> Any:
-    """What the sampler gave for a task. None for a message that starts an epoch or stops."""
-    return task[1] if type(task) is tuple else None
+def shard_data_pipe(world_size: int, rank: int, worker: int) -> None:
+    """Call in a worker, whose `get_worker_info()` holds the pipe."""
+    dataloader._sharding_worker_init_fn(None, world_size, rank, worker)
 
 
-def is_batch(task: Any, result: Any) -> bool:
-    return type(task) is int and not isinstance(result, _worker._IterableDatasetStopIteration)
+def seed_shared_by_ranks(generator: torch.Generator | None, group: object) -> int:
+    return int(dataloader._share_dist_seed(generator, group))
+
+
+# ---- loaders and their iterators ----
 
 
 class HookedLoader(DataLoader[T]):
+    """A loader whose iterators come from `_start`."""
+
+    @never_traced
     def _get_iterator(self) -> Any:
         return self._start()
 
-    def _start(self) -> Any:
+    def _start(self) -> Iterator[object]:
         raise NotImplementedError
 
 
-class LocalIterator(dataloader._SingleProcessDataLoaderIter):
-    """Torch's iterator for `num_workers=0`, with its private members under stable names."""
-
-    def take_over_pinning(self) -> bool:
-        """Stop torch from pinning, and say whether it would have."""
-        pins, self._pin_memory = self._pin_memory, False
-        return pins
-
-    def _next_index(self) -> Any:
-        indices = super()._next_index()  # type: ignore[no-untyped-call]
-        self.note_indices(indices)
-        return indices
-
-    def _next_data(self) -> Any:
-        return self.deliver(super()._next_data)
-
-    def note_indices(self, indices: Any) -> None:
-        raise NotImplementedError
-
-    def deliver(self, fetch: Callable[[], Any]) -> Any:
-        raise NotImplementedError
+def index_sampler(loader: DataLoader[T]) -> Iterable[Any]:
+    """What gives the indices for each batch, or each index if there is no batching."""
+    sampler: Iterable[Any] = loader._index_sampler
+    return sampler
 
 
-class NotReady(Exception):
-    """The next batch has not arrived. The iterator is as it was, and can be asked again."""
+def length_reported(loader: DataLoader[T]) -> int | None:
+    """The length that a stream gave when `len(loader)` was last called."""
+    length: int | None = loader._IterableDataset_len_called
+    return length
 
 
-class WorkerIterator(dataloader._MultiProcessingDataLoaderIter):
-    """Torch's iterator over workers, with its private members under stable names."""
+class HookedIterator(Generic[T]):
+    """The private members of torch's iterators that torch and frameworks reach for."""
 
-    _early_deadline: float | None = None
-    _held_tasks = 0
-
-    def _next_data(self) -> Any:
-        while self._held_tasks:
-            self._held_tasks -= 1
-            self._try_put_index()
-        return self.deliver(super()._next_data)
-
-    def fetch_early(self, patience: float) -> Any:
-        """Take the next batch, but leave the sampler, and its random stream, until its turn."""
-        self._early_deadline = time.monotonic() + patience
-        try:
-            return super()._next_data()  # type: ignore[no-untyped-call]
-        finally:
-            self._early_deadline = None
-
-    def _get_data(self) -> Any:
-        if self._early_deadline is None:
-            return super()._get_data()  # type: ignore[no-untyped-call]
-        remaining = max(self._early_deadline - time.monotonic(), 0)
-        arrived, data = self._try_get_data(remaining)  # type: ignore[no-untyped-call]
-        if not arrived:
-            raise NotReady
-        return data
-
-    def _try_put_index(self) -> None:
-        if self._early_deadline is not None and self._dataset_kind == dataloader._DatasetKind.Map:
-            self._held_tasks += 1
-        else:
-            super()._try_put_index()
-
-    def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        self._held_tasks = 0
-        self.begin_epoch()
-        super()._reset(loader, first_iter)
-
-    def shut_down(self) -> None:
-        self._shutdown_workers()
+    @never_traced
+    def _reset(self, loader: T) -> None:
+        self.start_epoch(loader)
 
     def _shutdown_workers(self) -> None:
-        if _utils is None or _utils.python_exit_status is not False:
-            return  # The interpreter is exiting, and multiprocessing ends the workers.
-        self.stop(super()._shutdown_workers if hasattr(self, "_tasks_outstanding") else None)
+        self.close()
 
-    def deliver(self, fetch: Callable[[], Any]) -> Any:
+    @property
+    def _workers(self) -> list[multiprocessing.process.BaseProcess]:
+        return self.processes()
+
+    def start_epoch(self, loader: T) -> None:
         raise NotImplementedError
 
-    def begin_epoch(self) -> None:
+    def close(self) -> None:
         raise NotImplementedError
 
-    def stop(self, stop_workers: Callable[[], None] | None) -> None:
-        """`stop_workers` is None if the iterator failed to start."""
+    def processes(self) -> list[multiprocessing.process.BaseProcess]:
         raise NotImplementedError
+
+
+def profiler_label(has_workers: bool) -> str:
+    """The one that stock uses, by which tools find the time spent loading."""
+    kind = "_MultiProcessingDataLoaderIter" if has_workers else "_SingleProcessDataLoaderIter"
+    return f"enumerate(DataLoader)#{kind}.__next__"
+
+
+# ---- multiprocessing ----
+
+# The live table. Each ForkingPickler copies it, which is too slow to do for every batch.
+PROCESS_REDUCERS: dict[type, Callable[[Any], Any]] = vars(ForkingPickler)["_extra_reducers"]
+
+
+def send_to_child_processes(key: str, value: object) -> None:
+    """Each Process copies this dict, and a spawned one unpickles it before its arguments."""
+    multiprocessing.current_process()._config[key] = value  # type: ignore[attr-defined]
+
+
+def posix_shared_memory() -> ModuleType:
+    """Has shm_open and shm_unlink. `shared_memory` would add two descriptors to each block."""
+    return importlib.import_module("_posixshmem")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import multiprocessing
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +11,12 @@ from torch import Tensor
 
 from . import _torch_private
 from .tensor import native
-from .tensor.carriers import is_foreign, named, names_of
-from .tensor.dispatch import adopt, mentions_name, resolved
+from .tensor.base import adopt
+from .tensor.carriers import named, names_of
+from .tensor.dispatch import mentions_name, resolved
 from .tensor.named_tensor import NamedTensor
 from .tensor.names import validated
+from .tensor.parts import is_foreign
 from .tensor.rules.table import FUNCTIONS, OPERATIONS, Operation
 
 __all__ = ["enable"]
@@ -43,8 +44,7 @@ def enable() -> None:
         # Functions written in Python reach __torch_function__ with the name intact.
         if operation.dim_keywords and isinstance(function, type(len)):
             _replace(namespace, name, _accepting_named_dims(function, operation))
-    # Each Process copies this dict, and a spawned one unpickles it before its arguments.
-    multiprocessing.current_process()._config["namedloader"] = _EnableOnArrival()  # type: ignore[attr-defined]
+    _torch_private.send_to_child_processes("namedloader", _EnableOnArrival())
 
 
 class _EnableOnArrival:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from . import _torch_private
-from .tensor import transforms
+from .tensor import vmap
 from .tensor.pickling import FormatError, needs_our_reducer, reduce_tensor
 from .tensor.pickling import restore_tensor as restore_tensor  # Stored data looks for it here.
 
@@ -37,12 +37,12 @@ def _pickler_for(value: Any) -> Iterator[type[pickle.Pickler]]:
     if not _torch_private.inside_transform():
         yield _Pickler
         return
-    levels = transforms.vmap_levels(value)
+    levels = vmap.vmap_levels(value)
 
     class UnwrappingPickler(_Pickler):
         def reducer_override(self, value: Any) -> Any:
-            if isinstance(value, Tensor) and transforms.is_wrapped(value):
-                return transforms.reduce_wrapped(value, levels)
+            if isinstance(value, Tensor) and vmap.is_wrapped(value):
+                return vmap.reduce_wrapped(value, levels)
             return super().reducer_override(value)
 
     with _torch_private.transforms_suspended():
@@ -88,18 +88,37 @@ def _replacing(f: File) -> Iterator[IO[bytes]]:
     try:
         with open(draft, "xb") as file:
             if os.path.exists(target):
-                shutil.copymode(target, draft)
+                with contextlib.suppress(OSError):  # An object store has no modes.
+                    shutil.copymode(target, draft)
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, target)
-    except OSError as error:
-        if error.filename == draft:
-            error.filename = os.fspath(f)
-        raise
-    finally:
+            _flush_to_disk(file)
+    except BaseException as error:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(draft)
+        if isinstance(error, OSError) and error.filename == draft:
+            error.filename = os.fspath(f)
+        raise
+    try:
+        os.replace(draft, target)
+    except OSError:  # As onto a file that is a mount point, or on a mount that cannot rename.
+        _copy_over(draft, target)
+
+
+def _flush_to_disk(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _copy_over(draft: str, target: str) -> None:
+    """The draft stays until the target is whole, so that one of the two always is."""
+    try:
+        with open(draft, "rb") as source, open(target, "wb") as file:
+            shutil.copyfileobj(source, file)
+            _flush_to_disk(file)
+    except OSError as error:
+        text = f"{error.strerror}. The data is whole in {draft}: move it to a safe place"
+        raise OSError(error.errno, text, target) from error
+    os.unlink(draft)
 
 
 def load(f: File, map_location: Any = None, *, weights_only: bool = True, **options: Any) -> Any:
@@ -118,10 +137,11 @@ def load(f: File, map_location: Any = None, *, weights_only: bool = True, **opti
         OSError,
         EOFError,
         LookupError,
+        ValueError,
         struct.error,
         pickle.PickleError,
     ) as error:
-        if not _is_damaged(f, start):
+        if not _is_damaged(f, start, error):
             raise
         name = os.fspath(f) if isinstance(f, (str, os.PathLike)) else getattr(f, "name", "the data")
         raise RuntimeError(
@@ -130,8 +150,10 @@ def load(f: File, map_location: Any = None, *, weights_only: bool = True, **opti
         ) from error
 
 
-def _is_damaged(f: File, start: int | None) -> bool:
+def _is_damaged(f: File, start: int | None, error: Exception) -> bool:
     with open(f, "rb") if isinstance(f, (str, os.PathLike)) else contextlib.nullcontext(f) as file:
         file.seek(start or 0)
-        is_legacy = file.read(1) == pickle.PROTO  # Files of torch before 1.6 are bare pickles.
-        return not is_legacy and not zipfile.is_zipfile(file)
+        if file.read(1) != pickle.PROTO:
+            return not zipfile.is_zipfile(file)
+    # Files of torch before 1.6 are bare pickles, whose readers notice an early end themselves.
+    return isinstance(error, (EOFError, IndexError, struct.error)) or "EOF" in str(error)

@@ -5,18 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from enum import Enum, auto
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from ..tensor.containers import Path, format_path
+from .._torch_private import Unintercepted
+from ..limits import LARGE_BYTES
+from ..tensor.arrays import ADDRESS_SPACE, TORCH_DTYPES, Array
+from ..tensor.containers import Attribute, Path, format_path
 
-Allocator = Callable[[tuple[int, ...], torch.dtype, int], torch.Tensor]
+Allocator = Callable[[tuple[int, ...], torch.dtype, int], Tensor]
 # Takes a key that identifies the warning across batches, and its text.
 Warn = Callable[[str, str], None]
 
-# Below this size, a field is cheaper to copy than to place in shared memory.
-LARGE_BYTES = 1 << 17
+CPU = torch.device("cpu")
+_FAILED_CHECK = "_failed_check_at"
 
 
 class CollateError(RuntimeError):
@@ -24,54 +29,135 @@ class CollateError(RuntimeError):
 
     __module__ = "namedloader"
 
+    #: The keys and positions that lead to the field, as a tuple. None if no field is to blame.
+    field: Path | None = None
+    #: The sample's index in the dataset, else its position in the batch. None if none is to blame.
+    index: object = None
+
+
+class Destination(Enum):
+    """Where a batch goes from the collator."""
+
+    CALLER = auto()  # Perhaps a stock loader without workers, which may pin it.
+    STOCK_WORKER = auto()
+    OUR_LOADER = auto()
+    OUR_WORKER = auto()
+
 
 @dataclass(slots=True)
 class Job:
-    batch_dim: str | None
+    destination: Destination
     warn: Warn
-    in_worker: bool
-    # Whether the batch must survive a stock loader's pickling and pinning.
-    portable: bool
     allocate: Allocator | None = None
-    indices: Sequence[Any] | None = None
+    indices: Sequence[object] | None = None
+    offset: int = 0  # The position in the batch of the first of the values at hand.
+    has_real_memory: bool = True  # Unless a mode or a transform is active.
+
+    @property
+    def leaves_process(self) -> bool:
+        return self.destination in (Destination.STOCK_WORKER, Destination.OUR_WORKER)
+
+    @property
+    def is_for_stock(self) -> bool:
+        """Whether the batch must survive a stock loader's pickling and pinning."""
+        return self.destination in (Destination.CALLER, Destination.STOCK_WORKER)
+
+    def index(self, position: int) -> object:
+        position += self.offset
+        return position if self.indices is None else self.indices[position]
 
     def sample(self, position: int) -> str:
+        index = self.index(position)
         if self.indices is None:
-            return f"sample {position} of the batch"
-        index = self.indices[position]
+            return f"sample {index} of the batch"
         return f"sample {index!r}" if isinstance(index, str) else f"sample {index}"
 
     def is_large(self, nbytes: int) -> bool:
-        # A stock worker would move even the smallest field to shared memory afterwards.
-        return self.allocate is not None and nbytes >= (1 if self.portable else LARGE_BYTES)
+        """Whether a field of this size is made in shared memory."""
+        if self.allocate is None or not self.has_real_memory:
+            return False
+        # A stock worker would move even the smallest field there afterwards.
+        return nbytes >= (1 if self.destination is Destination.STOCK_WORKER else LARGE_BYTES)
 
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> torch.Tensor:
+    def empty(
+        self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = CPU
+    ) -> Tensor:
         """Contiguous memory for a field, in the place where the batch will be read."""
-        nbytes = math.prod(shape) * dtype.itemsize
-        if self.allocate is not None and self.is_large(nbytes) and device.type == "cpu":
-            return self.allocate(shape, dtype, nbytes)
+        if self.allocate is not None and device == CPU:
+            nbytes = math.prod(shape) * dtype.itemsize
+            if self.is_large(nbytes):
+                return self.allocate(shape, dtype, nbytes)
         return torch.empty(size=shape, dtype=dtype, device=device)
 
+    def empty_array(
+        self, shape: tuple[int, ...], dtype: np.dtype[np.generic]
+    ) -> tuple[Tensor, Array]:
+        """A new tensor, and an array to fill it through, which must not outlive it. `numpy()`
+        would cost more, and forbid the tensor to be resized ever after."""
+        if self.has_real_memory:
+            tensor = self.empty(shape, TORCH_DTYPES[dtype])
+            return tensor, np.ndarray(shape, dtype, ADDRESS_SPACE[tensor.data_ptr() :])
+        with Unintercepted():
+            tensor = self.empty(shape, TORCH_DTYPES[dtype])
+            return tensor, np.ndarray(shape, dtype, ADDRESS_SPACE[tensor.data_ptr() :])
 
-def field(path: Path) -> str:
+    def tensor_of(self, array: Array) -> Tensor:
+        tensor, target = self.empty_array(array.shape, array.dtype)
+        target[...] = array
+        return tensor
+
+    def error(
+        self, path: Path, text: str, position: int | None, kind: type[Exception] = CollateError
+    ) -> Exception:
+        """About the sample at `position`."""
+        error = problem(path, text, kind)
+        vars(error)["index"] = None if position is None else self.index(position)
+        return error
+
+    def failed_check(self, path: Path, text: str, position: int) -> Exception:
+        error = self.error(path, text, position)
+        vars(error)[_FAILED_CHECK] = self.offset + position
+        return error
+
+
+def position_of_failed_check(error: Exception) -> int | None:
+    """Of the sample in its batch, if this error is that of a Check."""
+    return vars(error).get(_FAILED_CHECK)
+
+
+def describe_field(path: Path) -> str:
     return f"field {format_path('', path)}" if path else "the whole sample"
 
 
-def problem(path: Path, text: str, kind: type[Exception] = CollateError) -> Exception:
-    return kind(f"{field(path)}: {text}")
-
-
-def described(value: Any) -> str:
+def describe_type(value: object) -> str:
     """A value by its type alone: its repr could be huge, or read device memory."""
     return "None" if value is None else f"a value of type {type(value).__name__}"
 
 
-def mixed_types(path: Path, job: Job, values: Sequence[Any], position: int, kind: Any) -> Exception:
+def problem(path: Path, text: str, kind: type[Exception] = CollateError) -> Exception:
+    error = kind(f"{describe_field(path)}: {text}")
+    vars(error).update(field=_plain(path), index=None)
+    return error
+
+
+def _plain(path: Path) -> Path:
+    return tuple(str(key) if isinstance(key, Attribute) else key for key in path)
+
+
+def as_list_hint(path: Path) -> str:
+    spec: object = path[-1] if path else True
+    for key in reversed(_plain(path[:-1])):
+        spec = {key: spec}
+    return f"as_list={spec!r} to get a list with one entry for each sample"
+
+
+def mixed_types(
+    path: Path, job: Job, values: Sequence[object], position: int, kind: type[Exception]
+) -> Exception:
     has_none = values[0] is None or values[position] is None
-    fix = "Return a placeholder in place of None." if has_none else "Return one type for it."
-    return problem(
-        path,
-        f"{job.sample(position)} has {described(values[position])}, "
-        f"but {job.sample(0)} has {described(values[0])}. {fix}",
-        kind,
+    fix = "Return a placeholder in place of None" if has_none else "Return one type for it"
+    text = (
+        f"{job.sample(position)} has {describe_type(values[position])}, "
+        f"but {job.sample(0)} has {describe_type(values[0])}. {fix}, or pass {as_list_hint(path)}."
     )
+    return job.error(path, text, 0 if values[0] is None else position, kind)

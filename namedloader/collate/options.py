@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -14,18 +14,18 @@ from ..tensor.names import validated
 Sizes = int | tuple[int, ...] | None
 
 
-def _dimension_names(owner: str, dims: tuple[Any, ...]) -> None:
+def _dimension_names(owner: str, dims: tuple[object, ...]) -> None:
     if not dims or not all(isinstance(dim, str) for dim in dims):
         raise TypeError(f"{owner} takes dimension names, as in {owner}('time'), but got {dims}.")
-    validated(dims, len(dims))
+    validated(dims, len(dims), known=dims)
 
 
-def _field_name(option: str, name: Any) -> None:
+def _field_name(option: str, name: object) -> None:
     if name is not None and not isinstance(name, str):
         raise TypeError(f"{option}= takes the name of the field to add, but got {name!r}.")
 
 
-def _per_dimension(option: str, sizes: Any, count: int, least: int) -> list[int | None]:
+def _per_dimension(option: str, sizes: object, count: int, least: int) -> list[int | None]:
     listed = list(sizes) if isinstance(sizes, (tuple, list)) else [sizes] * count
     if len(listed) != count or not all(
         size is None or (isinstance(size, numbers.Integral) and int(size) >= least)
@@ -48,28 +48,31 @@ class Pad:
     :param multiple_of: round the size up to a multiple of this. One number, or one for each of
         `dims`.
     :param to: a fixed size, given the same way. A longer sample is an error.
+    :param truncate: with `to`, cut a longer sample instead, on the side where padding goes.
     :param lengths: the name of an extra field with each sample's size: ``(batch,)``, or
         ``(batch, len(dims))`` for several dimensions.
     :param mask: the name of an extra bool field, named ``(batch, *dims)``, true on real data.
     """
 
     dims: tuple[str, ...]
-    value: Any
+    value: object
     side: Literal["left", "right"]
     multiple_of: Sizes
     to: Sizes
     lengths: str | None
     mask: str | None
+    truncate: bool = False  # The default serves pickles from before there was this option.
 
     def __init__(
         self,
         *dims: str,
-        value: Any = 0,
+        value: object = 0,
         side: Literal["left", "right"] = "right",
         multiple_of: Sizes = None,
         to: Sizes = None,
         lengths: str | None = None,
         mask: str | None = None,
+        truncate: bool = False,
     ) -> None:
         _dimension_names("Pad", dims)
         _field_name("lengths", lengths)
@@ -79,7 +82,9 @@ class Pad:
         if not isinstance(value, (numbers.Number, Mapping, tuple, list)):
             raise TypeError(f"Pad's value= is a number or mirrors the sample, but got {value!r}.")
         vars(self).update(dims=dims, value=value, side=side, lengths=lengths, mask=mask)
-        vars(self).update(multiple_of=multiple_of, to=to)
+        vars(self).update(multiple_of=multiple_of, to=to, truncate=truncate)
+        if truncate and all(size is None for _, size in size_rules(self)):
+            raise ValueError("Pad's truncate=True needs the size to cut at. Pass to= as well.")
         for step, size in size_rules(self):
             if step and size and size % step:
                 raise ValueError(f"Pad's to={size} is not a multiple of {step}. Drop one of them.")
@@ -96,14 +101,35 @@ class Concat:
     """Join the fields that have `dim` along it, instead of stacking them.
 
     :param index: the name of an extra field with each row's position in the batch.
+    :param lengths: the name of an extra field with each sample's size.
+    :param offsets: the name of an extra int32 field with the running totals of those sizes, from
+        0, as attention kernels take for ``cu_seqlens``.
+    :param positions: the name of an extra field with each row's place in its sample.
+    :param shift: the fields that index `dim`, such as ``"edge_index"``. Each gets its sample's
+        offset added. Give a key, or a list of keys; a tuple in the list is a path.
     """
 
     dim: str
-    index: str | None = None
+    index: str | None = None  # type: ignore[assignment, unused-ignore]
+    _: KW_ONLY
+    lengths: str | None = None
+    offsets: str | None = None
+    positions: str | None = None
+    shift: Hashable | Sequence[Hashable] = None
 
     def __post_init__(self) -> None:
         _dimension_names("Concat", (self.dim,))
-        _field_name("index", self.index)
+        for option in CONCAT_EXTRAS:
+            _field_name(option, getattr(self, option))
+
+
+CONCAT_EXTRAS = ("index", "lengths", "offsets", "positions")
+
+
+def shifted_paths(concat: Concat) -> list[tuple[object, ...]]:
+    shift = concat.shift
+    listed = [] if shift is None else shift if isinstance(shift, (list, tuple)) else [shift]
+    return [entry if isinstance(entry, tuple) else (entry,) for entry in listed]
 
 
 @dataclass(frozen=True)
@@ -115,6 +141,7 @@ class Check:
     :param finite: reject NaN and infinity.
     :param low: the least value allowed. NaN fails any bound.
     :param high: the greatest value allowed.
+    :param ignore: a value that `low` and `high` pass over, such as a label of -100.
     :param test: a function of the tensor, with its names, that returns true for good data.
     """
 
@@ -124,7 +151,8 @@ class Check:
     finite: bool = False
     low: float | None = None
     high: float | None = None
-    test: Callable[[Any], Any] | None = None
+    test: Callable[[Any], object] | None = None
+    ignore: float | None = None
 
     def __post_init__(self) -> None:
         for option, kind, example in (
@@ -132,6 +160,7 @@ class Check:
             ("sizes", Mapping, "{'channel': 3}"),
             ("low", numbers.Real, "0"),
             ("high", numbers.Real, "9"),
+            ("ignore", numbers.Real, "-100"),
             ("test", Callable, "a function"),
         ):
             value = getattr(self, option)
@@ -141,12 +170,19 @@ class Check:
             raise ValueError(f"Check's low={self.low} is above its high={self.high}.")
 
 
+PadOption = str | Pad | Sequence[str | tuple[str, ...] | Pad] | None
+ConcatOption = str | Concat | Sequence[str | Concat] | None
+
+
 def as_pads(pad: Any) -> list[Pad]:
-    if isinstance(pad, (tuple, list)) and all(isinstance(item, Pad) for item in pad):
-        return list(pad)
-    if isinstance(pad, (tuple, list)):
+    if not isinstance(pad, (tuple, list)):
+        pad = [] if pad is None else [pad]
+    elif pad and all(isinstance(item, str) for item in pad):
         return [Pad(*pad)]
-    return [] if pad is None else [pad if isinstance(pad, Pad) else Pad(pad)]
+    return [
+        item if isinstance(item, Pad) else Pad(*item) if isinstance(item, tuple) else Pad(item)
+        for item in pad
+    ]
 
 
 def as_concats(concat: Any) -> list[Concat]:
@@ -163,7 +199,7 @@ def require_compatible(batch_dim: str | None, pads: list[Pad], concats: list[Con
                 "Give each dimension one role."
             )
     extras = [name for pad in pads for name in (pad.lengths, pad.mask)]
-    extras += [concat.index for concat in concats]
+    extras += [getattr(concat, option) for concat in concats for option in CONCAT_EXTRAS]
     for name in extras:
         if name is not None and extras.count(name) > 1:
             raise ValueError(f"two extra fields are named {name!r}. Give each its own name.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import pickle
 from collections.abc import Container, Sequence
 from operator import attrgetter
 from typing import Any
@@ -11,21 +12,32 @@ import torch
 from torch import Tensor
 
 from .._torch_private import subclasses_disabled
-from .column import Column, finished
-from .job import Job
+from ..tensor import native
+from ..tensor.base import is_dense
+from ..tensor.parts import Outfit
+from .column import Column, Naming, finished
+from .job import Job, as_list_hint, describe_field
+from .numbers import is_one_type
 
-_dtype = attrgetter("dtype")
+dtype_of = attrgetter("dtype")
 MISMATCH = (RuntimeError, AssertionError)  # Torch 2.8 asserts about the sizes of meta tensors.
 
 
+class Unlike(Exception):
+    """The samples are not all like the first, and must be aligned."""
+
+
 def common_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
-    dtype: torch.dtype = functools.reduce(torch.promote_types, set(map(_dtype, tensors)))
+    dtype: torch.dtype = functools.reduce(torch.promote_types, set(map(dtype_of, tensors)))
     return dtype
 
 
 def stacked(tensors: Any, dim: int, job: Job) -> Tensor:
     first = tensors[0]
-    if job.allocate is None or not job.is_large(first.nbytes * len(tensors)) or first.is_quantized:
+    if job.allocate is None or not job.is_large(first.numel() * first.itemsize * len(tensors)):
+        return torch.stack(tensors, dim)
+    # Another type among them must get to make the result.
+    if not is_dense(first) or first.is_quantized or not is_one_type(tensors):
         return torch.stack(tensors, dim)
     shape = (*first.shape[:dim], len(tensors), *first.shape[dim:])
     order = _memory_order(tensors) if dim == 0 and first.ndim > 2 else None
@@ -51,74 +63,151 @@ def _memory_order(tensors: Sequence[Tensor]) -> list[int] | None:
     return sorted(range(trial.ndim), key=lambda i: -strides[i])
 
 
-def stack(column: Column) -> Tensor:
-    require_dense(column)
+def stack_alike(tensors: Sequence[Tensor], naming: Naming, job: Job) -> Tensor:
+    """For samples with the attributes of the first. Raises Unlike if torch finds a difference."""
+    first, at = tensors[0], naming.batch_at or 0
     try:
-        if column.foreign:
-            batch = torch.stack(column.tensors)
-            # Attributes that the subclass carried over itself stay as it made them.
-            lists = {k: v for k, v in column.attributes.items() if k not in vars(batch)}
-            return finished(batch, None, (), column.job, lists)
+        if type(first) is not Tensor:
+            with subclasses_disabled():
+                batch = stacked(tensors, at, job)
+        elif naming.sample.cls is Tensor and naming.sample.names is not None:
+            batch = _stacked_native(tensors, at, job)
+        else:
+            batch = stacked(tensors, at, job)
+    except (*MISMATCH, TypeError):
+        raise Unlike from None
+    if type(batch) is not Tensor or (batch.requires_grad and job.leaves_process):
+        raise Unlike
+    return batch if naming.batch.names is None else finished(batch, naming.batch, job)
+
+
+def _stacked_native(tensors: Sequence[Tensor], dim: int, job: Job) -> Tensor:
+    first = tensors[0]
+    if not native.are_alike(tensors):
+        raise Unlike
+    if dim or not 0 < first.ndim < 3:  # Here cat and stack may choose different memory formats.
+        return stacked([native.stripped(tensor) for tensor in tensors], dim, job)
+    shape = (len(tensors), *first.shape)
+    if not job.is_large(first.nbytes * len(tensors)):
+        return native.concatenated(tensors).resize_(shape)
+    batch = job.empty(shape, common_dtype(tensors), first.device)
+    native.concatenated(tensors, batch.flatten(0, 1))
+    return batch
+
+
+def stack(column: Column) -> Tensor:
+    naming, job, rows = column.naming, column.job, column.rows
+    at = naming.batch_at or 0
+    if column.stacked is None and rows and len(set(rows.lengths)) == 1:
+        shape = (len(rows.lengths), rows.lengths[0], *rows.array.shape[1:])
+        column.stacked = job.tensor_of(rows.array.reshape(shape))
+    if column.stacked is not None:
+        batch = column.stacked.movedim(0, at).contiguous() if at else column.stacked
+        return column.finish(batch, naming.batch)
+    require_layout(column, allows_sparse=True)
+    try:
+        if column.is_foreign:
+            return _stack_foreign(column)
         with subclasses_disabled():
-            batch = stacked(column.tensors, column.batch_at or 0, column.job)
+            batch = stacked(column.tensors, at, job)
     except MISMATCH as error:
         with subclasses_disabled():
             require_alike(column)
         raise column.error(str(error)) from error
-    return column.finish(batch, column.batch_names())
+    return column.finish(batch, naming.batch)
 
 
-def require_dense(column: Column) -> None:
+def _stack_foreign(column: Column) -> Tensor:
+    batch, lists = torch.stack(list(column.tensors)), column.attributes or {}
+    # Attributes that the subclass carried over itself stay as it made them.
+    carried = {key: lists.pop(key) for key in vars(batch) if key in lists}
+    if any(_stands_for_others(vars(batch)[key], own) for key, own in carried.items()):
+        field = describe_field(column.naming.path)
+        column.job.warn(
+            f"metadata of {field}",
+            f"{field}: the samples' metadata differs, and the {type(batch).__name__} of the batch "
+            "keeps only the first one's. Use that library's own collate_fn (list_data_collate, "
+            f"for MONAI), or pass {as_list_hint(column.naming.path)}.",
+        )
+    return column.finish(batch, Outfit())
+
+
+def _stands_for_others(kept: object, own: Any) -> bool:
+    return _is_same(kept, own[0]) and not all(_is_same(own[0], other) for other in own[1:])
+
+
+def _is_same(ours: Any, theirs: Any) -> bool:
+    if isinstance(ours, Tensor) and isinstance(theirs, Tensor):
+        return ours.shape == theirs.shape and bool((ours == theirs).all())
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours.keys() == theirs.keys() and all(_is_same(ours[k], theirs[k]) for k in ours)
+    if isinstance(ours, (list, tuple)) and isinstance(theirs, (list, tuple)):
+        return len(ours) == len(theirs) and all(map(_is_same, ours, theirs))
+    try:
+        return ours is theirs or bool(ours == theirs)
+    except (ValueError, RuntimeError):  # Arrays, which compare element by element.
+        return pickle.dumps(ours) == pickle.dumps(theirs)
+
+
+def require_layout(column: Column, *, allows_sparse: bool) -> None:
     job = column.job
     with subclasses_disabled():
-        states = list(map(attrgetter("layout", "is_nested", "requires_grad"), column.tensors))
-    if states.count((torch.strided, False, False)) == len(states):
-        return
-    for i, (layout, is_nested, requires_grad) in enumerate(states):
-        if is_nested or layout is not torch.strided:
-            raise column.error(
-                f"{job.sample(i)} is a {'nested' if is_nested else 'sparse'} tensor, which cannot "
-                "be stacked. Make it dense, or pass a collate_fn of your own."
-            )
-        if requires_grad and job.in_worker and torch.is_grad_enabled():
-            raise column.error(
-                f"{job.sample(i)} requires grad, and autograd cannot leave a worker process. "
-                "Call detach() on it in the dataset."
-            )
+        for i, tensor in enumerate(column.tensors):
+            is_coo = tensor.layout is column.tensors[0].layout is torch.sparse_coo
+            is_odd = is_dense(tensor) != is_dense(column.tensors[0])
+            if not (is_coo and allows_sparse) and (is_odd or not is_dense(tensor)):
+                kind = "nested" if tensor.is_nested else "dense" if is_dense(tensor) else "sparse"
+                raise column.error(
+                    f"{job.sample(i)} is a {kind} tensor. Only dense ones can be padded or joined, "
+                    "and only those, or sparse COO ones throughout, can be stacked. Make it dense, "
+                    f"or pass {as_list_hint(column.naming.path)}.",
+                    i,
+                )
+            if tensor.requires_grad and job.leaves_process and torch.is_grad_enabled():
+                raise column.error(
+                    f"{job.sample(i)} requires grad, and autograd cannot leave a worker process. "
+                    "Call detach() on it in the dataset.",
+                    i,
+                )
 
 
 def require_alike(column: Column, free: Container[int] = ()) -> None:
     """Raise if samples differ in device, rank, or any size outside the `free` dimensions."""
     job, first = column.job, column.tensors[0]
-    dtype = first.dtype
+    dtype, hint = first.dtype, as_list_hint(column.naming.path)
     for i, tensor in enumerate(column.tensors):
         sample, reference = job.sample(i), job.sample(0)
         if tensor.device != first.device:
             raise column.error(
                 f"{sample} is on {tensor.device}, but {reference} is on {first.device}. "
-                "Keep samples on the CPU, and move batches with device=."
+                "Keep samples on the CPU, and move batches with device=.",
+                i,
             )
         if tensor.ndim != first.ndim:
             raise column.error(
                 f"{sample} has sizes {tuple(tensor.shape)}, but {reference} has "
-                f"{tuple(first.shape)}. Give every sample the same number of dimensions."
+                f"{tuple(first.shape)}. Give every sample the same number of dimensions, or pass "
+                f"{hint}.",
+                i,
             )
         for dim, (size, expected) in enumerate(zip(tensor.shape, first.shape, strict=True)):
             if size != expected and dim not in free:
-                name = column.names[dim]
+                name = column.naming.names[dim]
                 fix = (
                     f"Pass pad={name!r} to pad it, or concat={name!r} to join along it."
                     if name
-                    else "Name that dimension, and pass the name as pad= or concat=."
+                    else f"Name that dimension and pass it as pad= or concat=, or pass {hint}."
                 )
                 raise column.error(
                     f"dimension {name or dim!r} has size {size} in {sample}, "
-                    f"but {expected} in {reference}. {fix}"
+                    f"but {expected} in {reference}. {fix}",
+                    i,
                 )
         try:
             dtype = torch.promote_types(dtype, tensor.dtype)
         except RuntimeError:
             raise column.error(
                 f"{sample} has dtype {tensor.dtype}, and torch has no type that holds both it and "
-                f"the {dtype} of earlier samples. Convert them in the dataset."
+                f"the {dtype} of earlier samples. Convert them in the dataset.",
+                i,
             ) from None

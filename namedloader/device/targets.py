@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+import warnings
 
 import torch
 
@@ -24,7 +24,7 @@ def has_streams(device: torch.device) -> bool:
     return device.type not in ("cpu", "meta", "mps") and device.type == _accelerator()
 
 
-def _parsed(option: str, given: Any) -> torch.device:
+def _parsed(option: str, given: str | int | torch.device) -> torch.device:
     try:
         return torch.device(given)
     except (RuntimeError, TypeError) as error:
@@ -75,15 +75,21 @@ def _automatic() -> torch.device:
         return torch.device("cpu")
     # Some launchers show each rank only its own device, and some write -1 for no rank.
     by_rank = rank.isdigit() and torch.accelerator.device_count() > 1
+    # A device other than 0 is current only because the program or its framework has chosen it.
+    by_rank = by_rank and torch.accelerator.current_device_index() == 0
     device = torch.device(f"{accelerator}:{int(rank)}" if by_rank else accelerator)
     return _existing(device, f"device='auto' with LOCAL_RANK={rank}")
 
 
-def pinning_target(pin_memory_device: Any) -> torch.device | None:
-    """None if the option is unset or cannot be honoured, which leaves it to torch."""
-    if not pin_memory_device or _accelerator() is None:
+def pinning_target(pin_memory_device: str) -> torch.device | None:
+    """The device that is current while batches are pinned. None, with a warning, if none can be."""
+    accelerator = _accelerator()
+    if accelerator is None or accelerator == "mps":
+        reason = "not supported on MPS now" if accelerator else "no accelerator is found"
+        # It starts as stock's warning does, so that the same filters silence it.
+        text = f"'pin_memory' argument is set as true but {reason}, so batches are not pinned."
+        warnings.warn(text, stacklevel=2)
         return None
-    device = _parsed("pin_memory_device", pin_memory_device)
-    if not has_streams(device):
-        return None
-    return _existing(device, f"pin_memory_device={pin_memory_device!r}")
+    device = _parsed("pin_memory_device", pin_memory_device or accelerator)
+    label = f"pin_memory_device={pin_memory_device!r}"
+    return _existing(device if has_streams(device) else torch.device(accelerator), label)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import warnings
 from collections import UserDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,25 +15,30 @@ import torch
 from torch import Tensor
 
 from .._torch_private import has_own_dispatch, subclasses_disabled
-from ..tensor.carriers import plain_data, transformed
-from ..tensor.containers import map_leaves
+from ..tensor.base import is_dense
+from ..tensor.containers import ATOMS, format_path, leaves, map_leaves
+from ..tensor.parts import plain_data, transformed
 from .targets import has_streams
 
 
 @dataclass
 class Transfer:
-    batch: Any
+    batch: object
     copies: list[Tensor] = field(default_factory=list)
-    copied: torch.Event | None = None
+    has_more: bool = False  # Whether the batch holds anything that has yet to be moved.
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.Stream:
+    """One for good: the allocator keeps freed memory for the stream that it was taken on."""
+    with torch.accelerator.device_index(device.index):
+        return torch.Stream(device)
 
 
 class Mover:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.stream = None
-        if has_streams(device):
-            with torch.accelerator.device_index(device.index):
-                self.stream = torch.Stream(device)
+        self.stream = _side_stream(device) if has_streams(device) else None
 
     def synchronize(self) -> None:
         """Wait for the copies, and for nothing else on the device."""
@@ -39,37 +46,44 @@ class Mover:
             with torch.accelerator.device_index(self.device.index):
                 self.stream.synchronize()
 
-    def start(self, batch: Any) -> Transfer:
-        transfer = Transfer(batch)
+    def start(self, batch: object) -> Transfer:
         if self.stream is None:
-            return transfer
+            return Transfer(batch, has_more=True)
+        transfer = Transfer(batch)
 
         def copy(data: Tensor) -> Tensor:
             transfer.copies.append(data.to(self.device, non_blocking=True))
             return transfer.copies[-1]
 
-        def copy_if_dense(value: Any) -> Any:
-            return transformed(value, copy) if _is_dense_on_cpu(value) else value
+        def copy_if_possible(value: object) -> object:
+            if isinstance(value, Tensor) and _is_plain_memory(value):
+                return transformed(value, copy)
+            transfer.has_more |= type(value) not in ATOMS
+            return value
 
         # A bare `with stream` would make device 0 current on exit, and create a context there.
         with torch.accelerator.device_index(self.device.index), self.stream:
-            transfer.batch = map_leaves(copy_if_dense, batch, _moves_itself)
-            transfer.copied = self.stream.record_event()
+            transfer.batch = map_leaves(copy_if_possible, batch, _moves_itself)
         return transfer
 
-    def finish(self, transfer: Transfer) -> Any:
-        if transfer.copied is None:
+    def finish(self, transfer: Transfer) -> object:
+        """Call before the next transfer starts, or this one waits for that too."""
+        if self.stream is None:
+            if self.device.type == "mps":
+                _require_no_doubles(transfer.batch)
             return map_leaves(self._moved_now, transfer.batch, _moves_itself)
         with torch.accelerator.device_index(self.device.index):
             current = torch.accelerator.current_stream(self.device.index)
-            _wait_for(transfer.copied, current)
+            _wait_for(self.stream, current)
             with subclasses_disabled():
                 for copy in transfer.copies:
                     _record_stream(copy, current)
+            if not transfer.has_more:
+                return transfer.batch
             # We cannot see the memory behind the rest, so it moves on the stream that will use it.
             return map_leaves(self._moved_now, transfer.batch, _moves_itself)
 
-    def _moved_now(self, value: Any) -> Any:
+    def _moved_now(self, value: Any) -> object:
         if isinstance(value, Tensor):
             with subclasses_disabled():
                 if value.device == self.device:
@@ -93,8 +107,19 @@ class Mover:
         return value if moved is None else moved
 
 
-def _wait_for(copied: torch.Event, stream: torch.Stream) -> None:
-    stream.wait_event(copied)
+def _require_no_doubles(batch: object) -> None:
+    for path, value in leaves(batch):
+        if isinstance(value, Tensor) and value.dtype in (torch.float64, torch.complex128):
+            raise TypeError(
+                f"{format_path('batch', path)} is {value.dtype}, which MPS does not have. Python "
+                "floats collate to it. Return numpy.float32(value) or a float32 tensor instead."
+            )
+
+
+def _wait_for(copying: torch.Stream, current: torch.Stream) -> None:
+    # The event that this needs dies here, under the device guard. Up to torch 2.13, one that dies
+    # elsewhere creates a context on device 0.
+    current.wait_stream(copying)
 
 
 def _record_stream(tensor: Tensor, stream: torch.Stream) -> None:
@@ -102,21 +127,19 @@ def _record_stream(tensor: Tensor, stream: torch.Stream) -> None:
     Tensor.record_stream(plain_data(tensor), stream)
 
 
-def _is_dense_on_cpu(value: Any) -> bool:
-    if not isinstance(value, Tensor) or has_own_dispatch(type(value)):
-        return False
+def _is_plain_memory(tensor: Tensor) -> bool:
     with subclasses_disabled():
-        return value.is_cpu and value.layout is torch.strided and not value.is_nested
+        return not has_own_dispatch(type(tensor)) and tensor.is_cpu and is_dense(tensor)
 
 
-def _moves_itself(value: Any) -> bool:
+def _moves_itself(value: object) -> bool:
     """As PackedSequence and TensorDict do. A plain mapping's `to` knows no more than we do."""
     if isinstance(value, (dict, UserDict, np.ndarray, type)):
         return False
     return callable(getattr(value, "to", None))
 
 
-def _accepts(function: Any, keyword: str) -> bool:
+def _accepts(function: Callable[..., object], keyword: str) -> bool:
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from .._torch_private import subclasses_disabled
-from .base import HasNames
-from .dispatch import alias, converted
+from .base import HasNames, alias
+from .dispatch import converted
 
 
 def _plain(value: Any) -> Any:

@@ -1,10 +1,12 @@
-"""Where a NamedTensor keeps its names, for the rules that the class itself depends on."""
+"""Where a NamedTensor keeps its names, for the code that the class itself depends on."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypeVar, cast
 
+import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .names import Names, blank
 
@@ -16,7 +18,10 @@ class HasNames(Tensor):
     _names: Names | None = None
 
 
-def operand_names(value: Any) -> Names:
+Named = TypeVar("Named", bound=HasNames)
+
+
+def operand_names(value: object) -> Names:
     """The names of an operation's argument: all None for a plain tensor, none for a number."""
     if not isinstance(value, Tensor):
         return ()
@@ -25,3 +30,38 @@ def operand_names(value: Any) -> Names:
         if names is not None and len(names) == value.ndim:
             return names
     return blank(value.ndim)
+
+
+def as_named(cls: type[Named], tensor: Tensor, names: Names | None) -> Named:
+    """A new object over `tensor`'s memory. Call with subclasses disabled."""
+    result = cast("Named", alias(tensor, cls))
+    result._names = names
+    return result
+
+
+def adopt(cls: type[Named], fresh: Tensor, names: Names | None) -> Named:
+    """Turn a tensor that nobody else holds into `cls`. Unlike an alias, a leaf stays a leaf."""
+    if is_dynamo_compiling():
+        return as_named(cls, fresh, names)
+    fresh.__class__ = cls
+    fresh._names = names  # type: ignore[attr-defined]
+    return fresh  # type: ignore[return-value]
+
+
+def alias(tensor: Tensor, cls: type[Tensor] = Tensor) -> Tensor:
+    """`tensor` as `cls`, without attributes. Call with subclasses disabled."""
+    if is_dynamo_compiling():
+        # Dynamo's as_subclass takes neither Tensor itself nor a value reached by attribute, as x.T.
+        view: Tensor = torch.ops.aten.alias.default(tensor)
+        return view if cls is Tensor else view.as_subclass(cls)
+    if is_dense(tensor):
+        return tensor.as_subclass(cls)
+    # as_subclass needs a view, which sparse tensors lack.
+    result = Tensor.clone(tensor) if tensor.requires_grad else Tensor.detach(tensor)
+    result.__class__ = cls
+    return result
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether sizes and strides describe it. Call with subclasses disabled."""
+    return tensor.layout is torch.strided and not tensor.is_nested

@@ -11,7 +11,10 @@ from typing import Any
 
 from torch import Tensor
 
+from .arrays import is_xarray_dataset
+
 Path = tuple[Any, ...]
+ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 class Kind(Enum):
@@ -31,7 +34,8 @@ def kind_of(value: Any) -> Kind | None:
     if isinstance(value, (Tensor, str, bytes)):
         return None
     if isinstance(value, Mapping):
-        return Kind.MAPPING
+        # Its variables share coordinates, so it does not survive being taken apart.
+        return None if is_xarray_dataset(value) else Kind.MAPPING
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return Kind.NAMEDTUPLE
     if isinstance(value, Sequence):
@@ -79,8 +83,8 @@ def undeclared_attributes(instances: Sequence[Any], keys: list[Any]) -> dict[Att
 def rebuilt(template: Any, kind: Kind, fields: dict[Any, Any]) -> Any:
     """A container like `template` that holds `fields`, or a dict or list if it cannot."""
     cls = type(template)
-    if cls is dict:
-        return fields
+    if cls is dict or cls is list:
+        return fields if cls is dict else list(fields.values())
     if kind is Kind.NAMEDTUPLE:
         return cls(*fields.values())
     if kind is Kind.DATACLASS:
@@ -97,7 +101,7 @@ def rebuilt(template: Any, kind: Kind, fields: dict[Any, Any]) -> Any:
         if isinstance(template, MutableMapping):
             clone = copy.copy(template)
             clone.update(fields)
-        elif isinstance(template, MutableSequence) and cls is not list:
+        elif isinstance(template, MutableSequence):
             clone = copy.copy(template)
             for i, value in enumerate(contents):
                 if i < len(template):
@@ -117,10 +121,15 @@ def map_leaves(
     is_leaf: Callable[[Any], bool] | None = None,
     ancestors: tuple[int, ...] = (),
 ) -> Any:
-    """`value` with `function` applied to all that is no container, or that `is_leaf` picks."""
+    """`value` with `function` applied to all that is no container, or that `is_leaf` picks.
+
+    A list that holds nothing but Python's own numbers and strings is passed over in one step.
+    """
     kind = kind_of(value)
     if kind is None or (is_leaf is not None and is_leaf(value)):
         return function(value)
+    if type(value) in (list, tuple) and ATOMS.issuperset(map(type, value)):
+        return value
     if kind is Kind.DATACLASS:  # Torch does not look inside these, so they may form cycles.
         if id(value) in ancestors:
             return value

@@ -21,7 +21,7 @@ from .._torch_private import (
     subclasses_disabled,
 )
 from . import native
-from .base import HasNames, operand_names
+from .base import HasNames, adopt, alias, as_named, operand_names
 from .names import Names, NamingError, blank, position, unified, without_repeats
 from .rules import OPERATIONS, PLAIN, Operation
 
@@ -123,8 +123,8 @@ def _positions(subject: Any, dim: Any) -> Any:
 def apply_rule(operation: Operation, args: Args, kwargs: Kwargs) -> Any:
     keywords = {}
     for key, value in kwargs.items():
-        alias = _NUMPY_KEYWORDS.get(key, key)
-        keywords[key if args and alias == "input" else alias] = value
+        ours = _NUMPY_KEYWORDS.get(key, key)
+        keywords[key if args and ours == "input" else ours] = value
     keywords.pop("out", None)
     return operation.rule(*args, **keywords)
 
@@ -166,36 +166,6 @@ def named_result(cls: type[HasNames], result: Any, names: Any, inputs: list[Tens
             named_result(cls, item, _for_output(names, i), inputs) for i, item in enumerate(result)
         ]
         return type(result)(items)
-    return result
-
-
-def as_named(cls: type[HasNames], tensor: Tensor, names: Names) -> Any:
-    """A new object over `tensor`'s memory. Call with subclasses disabled."""
-    result = alias(tensor, cls)
-    result._names = names
-    return result
-
-
-def adopt(cls: type[HasNames], fresh: Any, names: Names) -> Any:
-    """Turn a tensor that nobody else holds into `cls`. Unlike an alias, a leaf stays a leaf."""
-    if is_dynamo_compiling():
-        return as_named(cls, fresh, names)
-    fresh.__class__ = cls
-    fresh._names = names
-    return fresh
-
-
-def alias(tensor: Tensor, cls: type[Tensor] = Tensor) -> Any:
-    """`tensor` as `cls`, without attributes. Call with subclasses disabled."""
-    if is_dynamo_compiling():
-        # Dynamo's as_subclass takes neither Tensor itself nor a value reached by attribute, as x.T.
-        view = torch.ops.aten.alias.default(tensor)
-        return view if cls is Tensor else view.as_subclass(cls)
-    if tensor.layout is torch.strided and not tensor.is_nested:
-        return tensor.as_subclass(cls)
-    # as_subclass needs a view, which sparse tensors lack.
-    result = Tensor.clone(tensor) if tensor.requires_grad else Tensor.detach(tensor)
-    result.__class__ = cls
     return result
 
 

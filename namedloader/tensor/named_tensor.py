@@ -12,8 +12,8 @@ from torch.compiler import is_dynamo_compiling
 
 from .._torch_private import PARAMETER_FLAG, subclasses_disabled
 from . import autograd, methods, native, shortcuts
-from .base import HasNames, operand_names
-from .dispatch import adopt, alias, as_named, dispatch
+from .base import HasNames, adopt, alias, as_named, operand_names
+from .dispatch import dispatch
 from .names import (
     Name,
     Names,
@@ -27,6 +27,7 @@ from .names import (
     with_ellipsis_filled,
     wrapped,
 )
+from .parts import transformed
 from .signatures import TakesNames
 
 Self = TypeVar("Self", bound="NamedTensor")
@@ -175,8 +176,6 @@ class NamedTensor(TakesNames):
 
     def pin_memory(self, *args: Any, **kwargs: Any) -> Any:
         """Torch's ``pin_memory``, keeping attributes too, since a stock loader pins this way."""
-        from .carriers import transformed  # It needs this class.
-
         return transformed(self, lambda data: data.pin_memory(*args, **kwargs))
 
     def _position(self, dim: int | str) -> int:
@@ -257,11 +256,6 @@ class NamedTensor(TakesNames):
         result = memo[id(self)] = adopt(type(self), data, self.names)
         vars(result).update(copy.deepcopy(vars(self), memo))
         return result
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        from .pickling import reduce_tensor  # It needs this class.
-
-        return reduce_tensor(self)
 
 
 def _set_data(tensor: Tensor, data: Tensor) -> None:

@@ -8,6 +8,10 @@ from typing import Any
 Name = str | None
 Names = tuple[Name, ...]
 
+# Marks a name that gives way: one that the user did not ask for, and that must cause no error.
+# A prefix rather than a type, so that caches and Dynamo tell the two apart as they do any strings.
+YIELDING = "~"
+
 
 class NamingError(RuntimeError, ValueError):
     """Names are invalid, unknown or in conflict. Native names raised RuntimeError for these."""
@@ -18,7 +22,26 @@ def occurrences(names: Sequence[Name], name: Name) -> int:
     return len([other for other in names if other == name])
 
 
-def validated(names: Sequence[Any], ndim: int) -> Names:
+def yielding(name: Name) -> Name:
+    return name if name is None or name.startswith(YIELDING) else YIELDING + name
+
+
+def shown(name: Name) -> Name:
+    return name[1:] if name is not None and name.startswith(YIELDING) else name
+
+
+def visible(names: Names) -> Names:
+    """As the user sees them."""
+    return tuple([shown(name) for name in names])
+
+
+def firm(names: Names) -> Names:
+    """Without those that give way."""
+    return tuple([name if name == shown(name) else None for name in names])
+
+
+def validated(names: Sequence[Any], ndim: int, known: Sequence[Any] = ()) -> Names:
+    """A new name must be an identifier. One that is `known` from data, as from xarray, need not."""
     names = tuple(names)
     seen: list[str] = []
     for name in names:
@@ -29,7 +52,7 @@ def validated(names: Sequence[Any], ndim: int) -> Names:
                 f"a dimension name must be a str or None, but {names} holds {name!r}. "
                 "Give one name for each dimension."
             )
-        if not name.isidentifier():
+        if not name.isidentifier() and (name not in known or not name or name != shown(name)):
             raise NamingError(
                 f"invalid name {name!r} in {names}. Use letters, digits and underscores, "
                 "and do not start with a digit."

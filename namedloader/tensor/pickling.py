@@ -20,23 +20,16 @@ from .._torch_private import (
     no_torch_function,
     subclasses_disabled,
 )
-from .base import NAMES_ATTRIBUTE
-from .carriers import (
-    NATIVE,
-    PLAIN_TYPES,
-    attach_names,
-    carrier_of,
-    names_of,
-    plain_data,
-    transformed,
-)
+from . import native
+from .base import is_dense
 from .named_tensor import NamedTensor
-from .names import Names, validated
+from .names import validated
+from .parts import PLAIN_TYPES, Outfit, dressed, outfit_of, plain_data, transformed
 
 FORMAT_VERSION = 1
 
-# The arguments of `dressed` after the data: type, carrier, names, requires_grad and attributes.
-Traits = tuple[Any, Any, Names | None, bool, dict[str, Any] | None]
+# What `__reduce__` returns: a function, its arguments, and perhaps more.
+Reduction = tuple[Any, ...]
 
 
 class FormatError(RuntimeError):
@@ -71,7 +64,7 @@ class PortableTensor(Tensor):
 
 
 PLAIN_TYPES.add(PortableTensor)
-_TYPES: dict[str, Any] = {
+_TYPES: dict[str, type[Tensor]] = {
     "tensor": Tensor,
     "parameter": torch.nn.Parameter,
     "portable": PortableTensor,
@@ -85,36 +78,6 @@ def portable(fresh: Tensor) -> Tensor:
     return fresh
 
 
-def traits_of(tensor: Tensor) -> Traits:
-    """All that is not data about a tensor of torch's or our own types."""
-    cls, carrier, attributes = type(tensor), carrier_of(tensor), dict(vars(tensor))
-    with subclasses_disabled():
-        requires_grad = tensor.requires_grad
-    if carrier is None:
-        return _TYPE_LABELS[cls], None, None, requires_grad, attributes or None
-    label = _TYPE_LABELS[cls] if carrier == NATIVE else "tensor"
-    attributes.pop(NAMES_ATTRIBUTE, None)
-    stored_carrier = "named" if carrier is NamedTensor else carrier
-    return label, stored_carrier, names_of(tensor), requires_grad, attributes or None
-
-
-def dressed(
-    fresh: Tensor, label: str, carrier: Any, names: Any, requires_grad: bool, attributes: Any
-) -> Tensor:
-    """The inverse of `traits_of`, on a plain tensor that nobody else holds."""
-    if requires_grad:
-        fresh.requires_grad_()
-    tensor = attach_names(fresh, NamedTensor if carrier == "named" else carrier, names)
-    if attributes:
-        vars(tensor).update(attributes)
-    if isinstance(tensor, NamedTensor):
-        if label == "parameter":  # It had native names, which this torch lacks.
-            vars(tensor)[PARAMETER_FLAG] = True
-    elif label != "tensor":
-        tensor.__class__ = _TYPES[label]
-    return tensor
-
-
 def detached_data(tensor: Tensor) -> Tensor:
     """An exact Tensor with nothing that one of torch's reducers would refuse or drop."""
     with subclasses_disabled():
@@ -123,22 +86,37 @@ def detached_data(tensor: Tensor) -> Tensor:
 
 
 def needs_our_reducer(tensor: Tensor) -> bool:
-    return type(tensor) in PLAIN_TYPES and (
-        carrier_of(tensor) is not None or bool(vars(tensor)) or _is_stored_as_bytes(tensor)
-    )
+    """Whether it is of one of torch's types, and yet torch's own pickle would fail it."""
+    if type(tensor) not in PLAIN_TYPES:
+        return False
+    _, names, attributes = outfit_of(tensor)
+    return names is not None or attributes is not None or _is_stored_as_bytes(tensor)
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether it has a pending conjugation or negation, which its bytes do not show."""
+    return tensor.layout is torch.strided and (tensor.is_conj() or tensor.is_neg())
 
 
 def _is_stored_as_bytes(tensor: Tensor) -> bool:
-    strided = tensor.layout is torch.strided and not tensor.is_nested
-    return strided and not tensor.is_meta and needs_untyped_storage(tensor.dtype)
+    return is_dense(tensor) and not tensor.is_meta and needs_untyped_storage(tensor.dtype)
 
 
-def reduce_tensor(tensor: Tensor, traits: Traits | None = None) -> tuple[Any, tuple[Any, ...]]:
+def reduce_tensor(tensor: Tensor, outfit: Outfit | None = None) -> Reduction:
+    """For a tensor of torch's or our own types. It is stored wearing `outfit`, or its own."""
+    cls, names, attributes = outfit or outfit_of(tensor)
     data, layout = detached_data(tensor), None
     if _is_stored_as_bytes(data):
         layout = (data.dtype, data.storage_offset(), tuple(data.shape), data.stride())
         data = data.new_empty(0, dtype=torch.uint8).set_(data.untyped_storage())
-    return restore_tensor, (FORMAT_VERSION, data, layout, *(traits or traits_of(tensor)))
+    carrier: str | type[Tensor] | None
+    if issubclass(cls, NamedTensor):
+        label, carrier = "tensor", "named" if cls is NamedTensor else cls
+    else:
+        label, carrier = _TYPE_LABELS[cls], None if names is None else "native"
+    with subclasses_disabled():
+        stored = (data, layout, label, carrier, names, tensor.requires_grad, attributes)
+    return restore_tensor, (FORMAT_VERSION, *stored)
 
 
 def restore_tensor(version: int, *contents: Any) -> Tensor:
@@ -153,13 +131,25 @@ def restore_tensor(version: int, *contents: Any) -> Tensor:
     else:
         dtype, *geometry = layout
         data = data.new_empty(0, dtype=dtype).set_(data.untyped_storage(), *geometry)
-    if carrier is not None:
-        is_subclass = isinstance(carrier, type) and issubclass(carrier, NamedTensor)
-        if not (is_subclass or carrier in ("named", NATIVE)):
+    if carrier is None or (carrier == "native" and native.AVAILABLE):
+        cls = _TYPES[label]
+    else:
+        cls = NamedTensor if carrier in ("named", "native") else carrier
+        if not (isinstance(cls, type) and issubclass(cls, NamedTensor)):
             raise pickle.UnpicklingError(f"the stored tensor's type {carrier!r} is not known.")
-        names = validated(names, data.ndim)
-    return dressed(data, label, carrier, names, requires_grad, attributes)
+        if label == "parameter":  # It had native names, which this torch lacks.
+            attributes = {**(attributes or {}), PARAMETER_FLAG: True}
+    if requires_grad:
+        data.requires_grad_()
+    names = None if carrier is None else validated(names, data.ndim, known=names)
+    return dressed(data, Outfit(cls, names, attributes))
+
+
+def _reduce_named(tensor: NamedTensor, protocol: int) -> Reduction:
+    return reduce_tensor(tensor)
 
 
 restore_tensor.__module__ = "namedloader.serialization"
 torch.serialization.add_safe_globals([restore_tensor])
+# Set here rather than in the class, since restoring a tensor needs the class.
+NamedTensor.__reduce_ex__ = _reduce_named  # type: ignore[method-assign, assignment]

@@ -1,22 +1,43 @@
-"""Pickles a worker's dataset and functions for spawn and forkserver, names and attributes too."""
+"""Pickles a worker's dataset and functions for spawn and forkserver, names and attributes too.
+
+What the worker can import goes by its name, as with plain pickle. Lambdas, local functions, and
+whatever a notebook or `python -c` defined go by value, through cloudpickle.
+"""
 
 from __future__ import annotations
 
+import copyreg
+import functools
 import io
-from multiprocessing.reduction import ForkingPickler
-from typing import Any
+import os
+import pickle
+import sys
+import types
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Generic, TypeVar
 
+import cloudpickle
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._torch_private import is_mapped_file
-from ..tensor.carriers import PLAIN_TYPES
-from ..tensor.pickling import needs_our_reducer, reduce_tensor
+from .._torch_private import PROCESS_REDUCERS, is_mapped_file
+from ..tensor.parts import PLAIN_TYPES
+from ..tensor.pickling import is_lazy, needs_our_reducer, reduce_tensor
+
+T = TypeVar("T")
 
 # Torch moves a dataset's tensors to shared memory to get them into a worker. Samples cut from them
 # must still be copied, as under fork, or a buffer that is refilled would change delivered batches.
 _SHARED_BY_PICKLING = "_shared_by_pickling"
 _STANDARD_CONTEXTS = ("builtins", "multiprocessing.context")  # The default one is a module.
+# Cloudpickle would read an open text file whole, and hand each worker a copy in its place.
+_CLOUD_REDUCERS = {
+    cls: reducer
+    for cls, reducer in cloudpickle.Pickler.dispatch_table.maps[0].items()
+    if cls is not io.TextIOWrapper
+}
+_DEEPEST_SEARCH = 8
 
 
 def is_shared_on_purpose(storage: UntypedStorage) -> bool:
@@ -27,50 +48,122 @@ def is_shared_on_purpose(storage: UntypedStorage) -> bool:
     )
 
 
-def _marked(rebuild: Any, args: tuple[Any, ...]) -> Any:
+def _marked(rebuild: Callable[..., UntypedStorage], args: tuple[object, ...]) -> UntypedStorage:
     # On torch 2.8 a tensor over the rebuilt storage has another Python object for it.
     storage = torch.empty(0, dtype=torch.uint8, device="cpu").set_(rebuild(*args)).untyped_storage()
     vars(storage)[_SHARED_BY_PICKLING] = True
     return storage
 
 
-class _Pickler(ForkingPickler):
-    def reducer_override(self, value: Any) -> Any:
+def _workers_import_main() -> bool:
+    main = sys.modules["__main__"]
+    spec = getattr(main, "__spec__", None)
+    if spec is not None:  # Multiprocessing does not run a package's __main__ again.
+        return not spec.name.endswith("__main__")
+    return os.path.isfile(getattr(main, "__file__", ""))
+
+
+def _is_found_by_name(definition: type | types.FunctionType) -> bool:
+    module = sys.modules.get(definition.__module__)
+    path = definition.__qualname__.split(".")
+    return (
+        functools.reduce(lambda found, key: getattr(found, key, None), path, module) is definition
+    )
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    dispatch_table = ChainMap(PROCESS_REDUCERS, copyreg.dispatch_table, _CLOUD_REDUCERS)  # noqa: RUF012
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.DEFAULT_PROTOCOL)
+        self.from_main: dict[str, object] = {}
+
+    def reducer_override(self, value: object) -> Any:
         if isinstance(value, Tensor):
-            if needs_our_reducer(value) or (type(value) in PLAIN_TYPES and _is_lazy(value)):
+            if needs_our_reducer(value) or (type(value) in PLAIN_TYPES and is_lazy(value)):
                 return reduce_tensor(value)
         elif type(value) is UntypedStorage and not is_shared_on_purpose(value):
-            reduction = self.dispatch_table[UntypedStorage](value)
+            reduction = PROCESS_REDUCERS[UntypedStorage](value)
             vars(value)[_SHARED_BY_PICKLING] = True
             return _marked, reduction
+        elif isinstance(value, (type, types.FunctionType)):
+            if not _is_found_by_name(value):
+                return super().reducer_override(value)
+            if value.__module__ == "__main__" and not _workers_import_main():
+                name = value.__qualname__.partition(".")[0]
+                self.from_main[name] = getattr(sys.modules["__main__"], name)
+                return super().reducer_override(value)
         return NotImplemented
 
 
-def _is_lazy(tensor: Tensor) -> bool:
-    """Whether it has a pending conjugation or negation, which torch's reducer would drop."""
-    return tensor.layout is torch.strided and (tensor.is_conj() or tensor.is_neg())
-
-
-class Arguments:
+class Arguments(Generic[T]):
     """Reaches a forked worker as it is. Any other gets None, and must be sent `pickled`.
 
     Multiprocessing's own pipe would block the main process for good if the worker died before
     reading it all, as one does whose script has no `__main__` guard.
     """
 
-    def __init__(self, value: Any, context: Any = None) -> None:
+    def __init__(self, value: T, context: object = None) -> None:
         self.value = value
         # Another library's context, such as loky's, may pickle more than ours can.
         self._has_own_pickler = type(context).__module__ not in _STANDARD_CONTEXTS
         self.pickled: bytes | None = None
+        self.unpicklable = ""  # The path to what could not be pickled.
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         if self._has_own_pickler:
             return Arguments, (self.value,)
         # Locks and descriptors can be pickled only now, while a process is being started. The
         # pickler's memo keeps the storages behind those descriptors alive until it has been.
         file = io.BytesIO()
         self._pickler = _Pickler(file)
-        self._pickler.dump(self.value)
+        try:
+            # The dict fills while the value is pickled, and so is complete by its turn.
+            self._pickler.dump([self.value, _Later(self._pickler.from_main)])
+        except Exception:
+            self.unpicklable = _unpicklable_part(self.value, set()).removeprefix(".")
+            raise
         self.pickled = file.getvalue()
         return type(None), ()
+
+
+class _Later:
+    def __init__(self, definitions: dict[str, object]) -> None:
+        self._definitions = definitions
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return dict, (list(self._definitions.items()),)
+
+
+def unpickled(data: bytearray) -> object:
+    """In the worker: the value behind `Arguments.pickled`."""
+    value, from_main = pickle.loads(data)
+    # Samples of these classes can then go back by name, and arrive as the notebook's own.
+    for name, definition in from_main.items():
+        definition.__qualname__ = name  # Cloudpickle does not keep it for every class.
+        setattr(sys.modules["__main__"], name, definition)
+    return value
+
+
+def _unpicklable_part(value: object, seen: set[int]) -> str:
+    """The steps from `value` down to the innermost part of it that cannot be pickled."""
+    seen.add(id(value))
+    for step, part in _parts(value) if len(seen) <= _DEEPEST_SEARCH else ():
+        if id(part) not in seen:
+            try:
+                _Pickler(io.BytesIO()).dump(part)
+            except Exception:
+                return step + _unpicklable_part(part, seen)
+    return ""
+
+
+def _parts(value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        yield from ((f".{key}", item) for key, item in zip(value._fields, value, strict=True))
+    elif isinstance(value, dict):
+        yield from ((f"[{key!r}]", item) for key, item in value.items())
+    elif isinstance(value, (list, tuple)):
+        yield from ((f"[{i}]", item) for i, item in enumerate(value))
+    elif not isinstance(value, Mapping):  # Such as an HDF5 file, whose insides help nobody.
+        attributes = getattr(value, "__dict__", {})
+        yield from ((f".{key}", item) for key, item in attributes.items())

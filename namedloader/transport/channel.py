@@ -8,23 +8,33 @@ from __future__ import annotations
 
 import array
 import contextlib
+import errno
 import os
+import queue
 import selectors
 import socket
 import struct
 import threading
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
-MOST_DESCRIPTORS = 64
+_MOST_DESCRIPTORS = 64
 
 # The size of a message, and whether descriptors come with it.
 _PREFIX = struct.Struct("=Q?")
 _CHUNK_BYTES = 1 << 16
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 _CLOSE_ON_EXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
-_CONTROL_BYTES = socket.CMSG_SPACE(4 * MOST_DESCRIPTORS) if hasattr(socket, "CMSG_SPACE") else 0
+_CONTROL_BYTES = socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS) if hasattr(socket, "CMSG_SPACE") else 0
 _TRUNCATED = int(getattr(socket, "MSG_CTRUNC", 0))
+# The other end has gone. On macOS, one that is just closing gives either of the last two.
+_PEER_GONE = (errno.EPIPE, errno.ECONNRESET, errno.ECONNABORTED, errno.EPROTOTYPE, errno.ENOTCONN)
+
+
+class Message(NamedTuple):
+    data: bytearray
+    descriptors: list[int]
 
 
 def new_selector() -> selectors.BaseSelector:
@@ -42,12 +52,12 @@ class Channel:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 18)
         if connection.family in (socket.AF_INET, socket.AF_INET6):  # A pair on Windows.
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.messages: deque[tuple[bytearray, list[int]]] = deque()
+        self.messages: deque[Message] = deque()
         self.ended = False
         self._unread = bytearray()
         self._descriptors: deque[list[int]] = deque()
         self._backlog: deque[memoryview] = deque()
-        self._backlog_lock = threading.Lock()
+        self._backlog_grew: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._sender: threading.Thread | None = None
 
     def read(self) -> bool:
@@ -56,7 +66,9 @@ class Channel:
             data = self._receive()
         except BlockingIOError:
             return False
-        except OSError:
+        except OSError as error:
+            if error.errno not in _PEER_GONE:  # Such as the TimeoutError of a signal handler.
+                raise
             data = b""
         if not data:
             self.ended = True
@@ -69,7 +81,7 @@ class Channel:
             if len(unread) < end:
                 break
             descriptors = self._descriptors.popleft() if has_descriptors else []
-            self.messages.append((unread[_PREFIX.size : end], descriptors))
+            self.messages.append(Message(unread[_PREFIX.size : end], descriptors))
             del unread[:end]
         return True
 
@@ -83,37 +95,33 @@ class Channel:
 
     def send(self, message: bytes, descriptors: Sequence[int] = ()) -> None:
         """Send, waiting for room. An OSError means that nothing was sent."""
-        data = _PREFIX.pack(len(message), bool(descriptors)) + message
-        sent = self._send_some(data, descriptors)
-        while sent < len(data):
-            self._wait_for_room()
-            sent += self._send_some(memoryview(data)[sent:], () if sent else descriptors)
+        self._send_all(_PREFIX.pack(len(message), bool(descriptors)) + message, descriptors)
 
     def post(self, message: bytes) -> None:
         """Send without ever waiting: the other end may itself be waiting for us to read."""
         if self.ended:
             return
         data = _PREFIX.pack(len(message), False) + message
-        with self._backlog_lock:
-            if self._backlog:
-                self._backlog.append(memoryview(data))
-                return
-            sent = self._send_some(data)
-            if sent < len(data):
-                self._backlog.append(memoryview(data)[sent:])
-                self._sender = threading.Thread(target=self._send_backlog, daemon=True)
-                self._sender.start()
+        # While there is a backlog, only its thread sends. So no lock is needed.
+        sent = 0 if self._backlog else self._send_some(data)
+        if sent < len(data):
+            self._backlog.append(memoryview(data)[sent:])
+            self._backlog_grew.put(True)
+            if self._sender is None:
+                sender = threading.Thread(target=self._send_backlog, daemon=True)
+                sender.start()
+                self._sender = sender
 
     def _send_backlog(self) -> None:
-        while not self.ended:
+        while self._backlog_grew.get() and not self.ended:
+            self._send_all(self._backlog[0], ())
+            self._backlog.popleft()
+
+    def _send_all(self, data: bytes | memoryview, descriptors: Sequence[int]) -> None:
+        sent = self._send_some(data, descriptors)
+        while sent < len(data) and not self.ended:
             self._wait_for_room()
-            with self._backlog_lock:
-                data = self._backlog[0]
-                self._backlog[0] = data[self._send_some(data) :]
-                if not self._backlog[0]:
-                    self._backlog.popleft()
-                if not self._backlog:
-                    return
+            sent += self._send_some(memoryview(data)[sent:], () if sent else descriptors)
 
     def _send_some(self, data: bytes | memoryview, descriptors: Sequence[int] = ()) -> int:
         try:
@@ -123,8 +131,11 @@ class Channel:
             return self.socket.sendmsg([data], [control], _NO_SIGNAL)
         except BlockingIOError:
             return 0
-        except ConnectionError:
-            return len(data)  # Nobody is left to read it, as the next read() will find.
+        except OSError as error:
+            if error.errno not in _PEER_GONE:
+                raise
+            self.ended = True
+            return len(data)
 
     def _wait_for_room(self) -> None:
         with new_selector() as selector:
@@ -140,12 +151,13 @@ class Channel:
     def close(self) -> None:
         """Let go of this process's descriptors. In a forked child, the parent's stream goes on."""
         self.ended = True
-        if self._sender not in (None, threading.current_thread()):
-            assert self._sender is not None
-            self._sender.join()
+        sender = self._sender
+        if sender is not None and sender is not threading.current_thread() and sender.is_alive():
+            self._backlog_grew.put(False)
+            sender.join()
         self.socket.close()
         while self.messages:
-            self._descriptors.append(self.messages.pop()[1])
+            self._descriptors.append(self.messages.pop().descriptors)
         while self._descriptors:
             for descriptor in self._descriptors.pop():
                 os.close(descriptor)

@@ -4,44 +4,90 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-from collections.abc import Callable
-from typing import Any
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from torch import Tensor
 
-from .._torch_private import ExceptionWrapper
-from ..tensor.carriers import attributes_of, is_foreign, transformed
+from ..errors import add_note, show_instead
 from ..tensor.containers import format_path, leaves, map_leaves
+from ..tensor.parts import is_foreign, outfit_of, transformed
 from .packing import pack
 
 
-class SentFailure:
-    """Arrives as torch's wrapper, with the nearest class that both processes can pickle."""
+class SentFailure(NamedTuple):
+    """An exception in parts that are pickled one by one, so that most of it always arrives."""
 
-    def __init__(self, failure: ExceptionWrapper, note: str = "") -> None:
-        self._state = dict(vars(failure))
-        self._state["exc_msg"] += note
-        self._classes = []
-        for cls in self._state.pop("exc_type").__mro__:
-            if issubclass(cls, BaseException):
-                with contextlib.suppress(Exception):
-                    self._classes.append(pickle.dumps(cls))
+    whole: bytes | None
+    classes: list[bytes]  # Its own, then its bases.
+    args: bytes | None
+    fields: dict[str, bytes]
+    message: str
+    report: str  # Where it was raised, and the traceback.
 
-    def __reduce__(self) -> Any:
-        return _received, (self._classes, self._state)
+    @classmethod
+    def of(cls, error: BaseException, where: str) -> SentFailure:
+        bases = [base for base in type(error).__mro__ if issubclass(base, BaseException)]
+        fields = {key: data for key, value in _fields(error) if (data := _pickled(value))}
+        text = "".join(traceback.format_exception(error))
+        if sys.version_info < (3, 11):
+            text += "".join(f"{n}\n" for n in getattr(error, "__notes__", []) if n not in text)
+        report = f"Caught {type(error).__name__} {where}.\nOriginal {text}"
+        classes = [data for data in map(_pickled, bases) if data]
+        message = "".join(traceback.format_exception_only(error)).strip()
+        return cls(_pickled(error), classes, _pickled(error.args), fields, message, report)
 
+    def rebuilt(self) -> BaseException:
+        """Of the same class, or else of the nearest base that both processes have."""
+        error = next(self._candidates())
+        if not show_instead(error, self.report):
+            add_note(error, self.report)
+        return error
 
-def _received(classes: list[bytes], state: dict[str, Any]) -> ExceptionWrapper:
-    failure = ExceptionWrapper.__new__(ExceptionWrapper)
-    vars(failure).update(state)
-    for pickled in classes:
+    def _candidates(self) -> Iterator[BaseException]:
+        args: tuple[object, ...] = (self.message,)
         with contextlib.suppress(Exception):
-            failure.exc_type = pickle.loads(pickled)
-            break
-    return failure
+            args = pickle.loads(self.args or b"")
+        # A pickle calls __init__ with `args`, which many classes do not expect. __new__ does not.
+        for pickled in [self.whole, *self.classes]:
+            try:
+                found = pickle.loads(pickled or b"")
+                error = found.__new__(found, *args) if isinstance(found, type) else found
+                error.args = args
+                vars(error).pop("__notes__", None)  # The report has them.
+                for key, value in self.fields.items():
+                    with contextlib.suppress(Exception):
+                        setattr(error, key, pickle.loads(value))
+                str(error)
+            except Exception:
+                continue
+            yield error
 
 
-def _can_be_sent(value: Any) -> bool:
+def _pickled(value: object) -> bytes | None:
+    try:
+        return pickle.dumps(value)
+    except Exception:
+        return None
+
+
+def _fields(error: BaseException) -> Iterator[tuple[str, object]]:
+    """Its attributes, with those that a class such as OSError keeps outside `__dict__`."""
+    slots = [
+        key
+        for base in type(error).__mro__
+        for key, member in vars(base).items()
+        # AttributeError's `obj` may be the whole dataset.
+        if isinstance(member, types.MemberDescriptorType) and key != "obj"
+    ]
+    yield from ((key, value) for key in slots if (value := getattr(error, key, None)) is not None)
+    yield from ((key, value) for key, value in vars(error).items() if key != "__notes__")
+
+
+def _can_be_sent(value: object) -> bool:
     try:
         pack(value, None)
     except Exception:
@@ -49,25 +95,24 @@ def _can_be_sent(value: Any) -> bool:
     return True
 
 
-def unsendable_field(batch: Any) -> str:
-    """A note that names the first field which cannot be pickled, if there is one."""
+def note_unsendable_field(error: Exception, batch: object) -> None:
+    """Name the first field that cannot be pickled, if there is one."""
     with contextlib.suppress(RecursionError):
         for path, value in leaves(batch):
             if not _can_be_sent(value):
-                return (
-                    f"{format_path('batch', path)}, of type {type(value).__name__}, cannot be sent "
-                    "from a worker. Return detached tensors and objects that pickle.\n"
-                )
-    return ""
+                text = f"{format_path('batch', path)}, of type {type(value).__name__}, cannot be "
+                fix = "Return detached tensors and objects that pickle."
+                return add_note(error, f"{text}sent from a worker. {fix}")
 
 
-def without_unsendable_attributes(batch: Any, warn: Callable[[str, str], None]) -> Any:
+def without_unsendable_attributes(batch: object, warn: Callable[[str, str], None]) -> object:
     """Stock drops every attribute of a tensor, so one that cannot be pickled is no error."""
 
-    def cleaned(value: Any) -> Any:
+    def cleaned(value: object) -> object:
         if not isinstance(value, Tensor) or is_foreign(value):
             return value
-        bad = [key for key, item in attributes_of(value).items() if not _can_be_sent(item)]
+        attributes = outfit_of(value).of_a_result().attributes or {}
+        bad = [key for key, item in attributes.items() if not _can_be_sent(item)]
         if not bad or not value.is_leaf:
             return value
         view = transformed(value, Tensor.detach).requires_grad_(value.requires_grad)

@@ -7,12 +7,12 @@ process forked in the meantime, since the child may still be reading it.
 from __future__ import annotations
 
 import os
-import threading
 import weakref
 from collections import deque
-from typing import Any
+from collections.abc import Collection
+from typing import NamedTuple
 
-from .memory import Mapping, Source, shortage
+from .memory import Mapping, Source, Window, shortage
 
 # Beyond those in flight. A user who keeps more gets copies, so that workers never run dry.
 _SPARE_BATCHES = 16
@@ -33,16 +33,51 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_count_fork, after_in_parent=_count_fork)
 
 
-class WorkerBlocks:
-    """The mapped blocks of one worker, and the ids that are due to go back to it."""
+class NewBlock(NamedTuple):
+    id: int
+    size: int
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
+
+class _Loan(weakref.ref[Window]):
+    __slots__ = ("block", "forks", "size")
+    block: int
+    size: int
+    forks: int
+
+
+class Ledger:
+    """The loans from all workers of one iterator."""
+
+    def __init__(self, batches_in_flight: int) -> None:
+        self._in_flight = batches_in_flight
+        self.loans: dict[int, _Loan] = {}
+
+    def has_room(self, sizes: Collection[int]) -> bool:
+        """Whether a batch may be lent whose large fields have these sizes."""
+        held = [loan.size for loan in self.loans.copy().values() if loan() is not None]
+        return (
+            len(held) < (self._in_flight + _SPARE_BATCHES) * len(sizes)
+            and sum(held) < max(_SPARE_BYTES, (self._in_flight + 2) * sum(sizes))
+            and len(Mapping.live) < _MOST_MAPPINGS
+        )
+
+
+class WorkerBlocks:
+    """The mapped blocks of one worker, and the ids that are due to go back to it.
+
+    One thread may lend while another collects what is due. Neither takes a lock, which an
+    interrupt could leave held.
+    """
+
+    def __init__(self, source: Source, ledger: Ledger) -> None:
+        self.source, self.ledger = source, ledger
         self.mappings: dict[int, Mapping] = {}
         self._freed: deque[int] = deque()
         self._retired: deque[int] = deque()
+        # Filled by a callback that runs no Python, so it cannot swallow a KeyboardInterrupt.
+        self._ended: deque[_Loan] = deque()
 
-    def open(self, created: list[tuple[int, int]], descriptors: list[int]) -> None:
+    def open(self, created: list[NewBlock], descriptors: list[int]) -> None:
         failure = None
         for i, (block, size) in enumerate(created):
             descriptor = descriptors[i] if i < len(descriptors) else None
@@ -56,6 +91,15 @@ class WorkerBlocks:
         if failure is not None:
             raise failure
 
+    def lend(self, block: int) -> Window:
+        """A buffer over the block, whose death ends the loan."""
+        mapping = self.mappings[block]
+        window = mapping.window()
+        loan = _Loan(window, self._ended.append)
+        loan.block, loan.size, loan.forks = block, mapping.size, _forks
+        self.ledger.loans[id(loan)] = loan
+        return window
+
     def give_back(self, block: int, reusable: bool = True) -> None:
         if reusable and block in self.mappings:
             self._freed.append(block)
@@ -65,58 +109,11 @@ class WorkerBlocks:
 
     def due(self) -> tuple[list[int], list[int]]:
         """The blocks that the worker may use again, and those that it must drop."""
+        while self._ended:
+            loan = self.ledger.loans.pop(id(self._ended.popleft()))
+            self.give_back(loan.block, reusable=loan.forks == _forks)
         return _drained(self._freed), _drained(self._retired)
 
 
 def _drained(queue: deque[int]) -> list[int]:
     return [queue.popleft() for _ in range(len(queue))] if queue else []
-
-
-class _Loan(weakref.ref[Any]):
-    __slots__ = ("block", "forks", "owner", "size")
-    owner: WorkerBlocks
-    block: int
-    size: int
-    forks: int
-
-
-class Ledger:
-    """The loans of one iterator."""
-
-    def __init__(self, batches_in_flight: int) -> None:
-        self._in_flight = batches_in_flight
-        self._loans: dict[int, _Loan] = {}
-        self._bytes = 0
-        self._lock = threading.Lock()  # The pin thread lends while the main thread settles.
-        # Filled by a callback that runs no Python, so it cannot swallow a KeyboardInterrupt.
-        self._ended: deque[_Loan] = deque()
-
-    def has_room(self, blocks: int, nbytes: int) -> bool:
-        """Whether a batch with this many large fields and bytes may be lent."""
-        self.settle()
-        return (
-            len(self._loans) < (self._in_flight + _SPARE_BATCHES) * blocks
-            and self._bytes < max(_SPARE_BYTES, (self._in_flight + 2) * nbytes)
-            and len(Mapping.live) < _MOST_MAPPINGS
-        )
-
-    def lend(self, owner: WorkerBlocks, block: int) -> Any:
-        """A buffer over the block, whose death ends the loan."""
-        mapping = owner.mappings[block]
-        window = mapping.window()
-        loan = _Loan(window, self._ended.append)
-        loan.owner, loan.block, loan.size, loan.forks = owner, block, mapping.size, _forks
-        with self._lock:
-            self._loans[id(loan)] = loan
-            self._bytes += loan.size
-        return window
-
-    def settle(self) -> None:
-        if not self._ended:
-            return
-        with self._lock:
-            while self._ended:
-                loan = self._ended.popleft()
-                del self._loans[id(loan)]
-                self._bytes -= loan.size
-                loan.owner.give_back(loan.block, reusable=loan.forks == _forks)

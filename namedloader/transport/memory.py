@@ -10,13 +10,18 @@ import contextlib
 import ctypes
 import errno
 import functools
-import importlib
 import mmap
 import os
 import secrets
 import sys
 import weakref
-from typing import Any, ClassVar, Protocol
+from collections.abc import Callable
+from typing import ClassVar, Protocol
+
+from .._torch_private import posix_shared_memory
+from ..limits import memory_limit
+
+Window = ctypes.Array[ctypes.c_ubyte]
 
 # Ids skip the blocks of a batch that failed, so a sweep must look this far past a gap.
 _LONGEST_GAP = 256
@@ -42,15 +47,15 @@ class Mapping:
 
     live: ClassVar[weakref.WeakSet[Mapping]] = weakref.WeakSet()
 
-    def __init__(self, address: int, size: int, release: Any) -> None:
+    def __init__(self, address: int, size: int, release: Callable[[], object]) -> None:
         self.address, self.size, self._release = address, size, release
         self._array = ctypes.c_ubyte * size
         Mapping.live.add(self)
 
-    def window(self) -> Any:
+    def window(self) -> Window:
         """A new buffer over the memory, which keeps it mapped."""
-        window: Any = self._array.from_address(self.address)
-        window.mapping = self
+        window = self._array.from_address(self.address)
+        window.mapping = self  # type: ignore[attr-defined]
         return window
 
     def __del__(self) -> None:
@@ -66,10 +71,24 @@ def _mapped(descriptor: int, size: int, flags: int = 0) -> Mapping:
 
 
 def _reserved(descriptor: int, size: int) -> Mapping:
+    if size > memory_limit():  # The kernel would hand out pages until it had none left.
+        raise OSError(errno.ENOMEM, f"this process may use {memory_limit():,} in all")
     os.ftruncate(descriptor, size)
     if hasattr(os, "posix_fallocate"):
         os.posix_fallocate(descriptor, 0, size)
     return _mapped(descriptor, size, getattr(mmap, "MAP_POPULATE", 0))
+
+
+def _tagged(name: str, size: int, create: bool) -> Mapping:
+    """On Windows, opening a tag that died with its worker makes new memory, full of zeros. So the
+    creator sets a byte after the block, by which the two can be told apart."""
+    memory = mmap.mmap(-1, size + 1, tagname=name)  # type: ignore[call-arg, unused-ignore]
+    if create:
+        memory[size] = 1
+    elif not memory[size]:
+        memory.close()
+        raise OSError(errno.ENOENT, "the worker that made it has died")
+    return Mapping(ctypes.addressof(ctypes.c_char.from_buffer(memory)), size, memory.close)
 
 
 class Source(Protocol):
@@ -90,10 +109,12 @@ class Source(Protocol):
 class AnonymousSource:
     """`memfd_create`, which a small /dev/shm does not limit and a kill does not leak."""
 
-    @staticmethod
-    def _new_file() -> int:
+    def __init__(self, holds_batches: bool = True) -> None:
+        self._label = b"namedloader" if holds_batches else b"nl-board"  # As /proc shows it.
+
+    def _new_file(self) -> int:
         # Some builds of Python lack os.memfd_create on systems that have it.
-        descriptor: int = _libc().memfd_create(b"namedloader", 1)  # MFD_CLOEXEC
+        descriptor: int = _libc().memfd_create(self._label, 1)  # MFD_CLOEXEC
         if descriptor < 0:
             raise _last_error()
         return descriptor
@@ -121,19 +142,18 @@ class AnonymousSource:
 class NamedSource:
     """For macOS and Windows. A name lasts only until the main process has opened it."""
 
-    def __init__(self) -> None:
-        self._prefix = f"/nl{os.getpid():x}-{secrets.token_hex(5)}"  # macOS allows 31 characters.
+    def __init__(self, holds_batches: bool = True) -> None:
+        # macOS allows 31 characters.
+        self._prefix = f"/{'nl' if holds_batches else 'nb'}{os.getpid():x}-{secrets.token_hex(5)}"
         self._unopened = 0
 
     def _map(self, block: int, size: int, create: bool) -> Mapping:
         name = f"{self._prefix}-{block:x}"
         if sys.platform == "win32":
-            memory = mmap.mmap(-1, size, tagname=name)
-            return Mapping(ctypes.addressof(ctypes.c_char.from_buffer(memory)), size, memory.close)
+            return _tagged(name, size, create)
         else:
-            # multiprocessing.shared_memory would add two descriptors a block, and a process.
             flags = os.O_RDWR | (os.O_CREAT | os.O_EXCL if create else 0)
-            descriptor = importlib.import_module("_posixshmem").shm_open(name, flags, 0o600)
+            descriptor = posix_shared_memory().shm_open(name, flags, 0o600)
             try:
                 return (_reserved if create else _mapped)(descriptor, size)
             finally:
@@ -156,7 +176,7 @@ class NamedSource:
     def _unlink(self, block: int) -> bool:
         if sys.platform != "win32":
             with contextlib.suppress(FileNotFoundError):
-                importlib.import_module("_posixshmem").shm_unlink(f"{self._prefix}-{block:x}")
+                posix_shared_memory().shm_unlink(f"{self._prefix}-{block:x}")
                 return True
         return False
 
@@ -176,14 +196,14 @@ def _has_anonymous_files() -> bool:
     if sys.platform != "linux" or not hasattr(_libc(), "memfd_create"):
         return False
     try:
-        os.close(AnonymousSource._new_file())
+        os.close(AnonymousSource()._new_file())
     except OSError as error:
         return error.errno not in (errno.ENOSYS, errno.EPERM, errno.EACCES)
     return True
 
 
-def new_source() -> Source:
-    return AnonymousSource() if _has_anonymous_files() else NamedSource()
+def new_source(holds_batches: bool = True) -> Source:
+    return (AnonymousSource if _has_anonymous_files() else NamedSource)(holds_batches)
 
 
 def shortage(size: int, error: OSError) -> RuntimeError:

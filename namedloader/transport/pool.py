@@ -14,10 +14,10 @@ from dataclasses import dataclass
 
 import torch
 
+from ..limits import LARGE_BYTES
+from ..tensor.arrays import tensor_over
 from .memory import Mapping, Source, shortage
 
-# A field of this size gets a block of its own, so that keeping it keeps no other field.
-OWN_BLOCK_BYTES = 1 << 17
 _MOST_FIELD_BLOCKS = 32
 _SMALLEST_STEP = 1 << 14
 _LOOSEST_FIT = 8
@@ -53,10 +53,9 @@ class Pool:
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, nbytes: int) -> torch.Tensor:
         """A contiguous tensor that can be sent without a copy."""
-        if nbytes < OWN_BLOCK_BYTES or len(self._taken) >= _MOST_FIELD_BLOCKS:
+        if nbytes < LARGE_BYTES or len(self._taken) >= _MOST_FIELD_BLOCKS:
             return torch.empty(shape, dtype=dtype, device="cpu")
-        window = self.take(nbytes).mapping.window()
-        return torch.frombuffer(window, dtype=dtype, count=nbytes // dtype.itemsize).resize_(shape)
+        return tensor_over(self.take(nbytes).mapping.window(), dtype, shape)
 
     def block_with(self, address: int, nbytes: int) -> Block | None:
         """A block that starts with these bytes, unless the batch has too many blocks."""

@@ -8,102 +8,117 @@ is sent, whatever the size of their storage.
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
+import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-DTYPES = sorted({value for value in vars(torch).values() if type(value) is torch.dtype}, key=str)
-DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+from ..tensor.parts import Outfit
 
 # Views that leave gaps keep their strides unless the gaps are both large and most of the span.
 _SPARSEST = 4
 _TOLERATED_GAP_BYTES = 1 << 16
 _MOST_COMPARED = 32
 
-# A tensor's number, dtype code, offset in its segment, sizes and strides (None if contiguous).
-View = tuple[int, int, int, tuple[int, ...], tuple[int, ...] | None]
-# An address, a size in bytes, and the tensors there.
-Segment = tuple[int, int, list[View]]
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Form:
+    """All that the receiver needs to make a tensor of its bytes. Equal ones are one object."""
+
+    outfit: Outfit  # With no attributes, which are pickled.
+    requires_grad: bool
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None  # None if they are those of a new tensor.
+    span: int  # The bytes from its first element to the end of its last.
+
+
+@functools.lru_cache(maxsize=4096)
+def form_of(
+    outfit: Outfit,
+    requires_grad: bool,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+) -> Form:
+    # Torch reads a memory format from the strides of dimensions of size one, too.
+    is_usual = strides == tuple([math.prod(shape[i + 1 :]) for i in range(len(shape))])
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    span = 0 if 0 in shape else (last + 1) * dtype.itemsize
+    kept = None if is_usual and span else strides
+    return Form(outfit, requires_grad, dtype, tuple(shape), kept, span)
 
 
 class Piece(NamedTuple):
     storage: int  # Its id. Torch keeps the Python object for as long as a tensor uses the storage.
     start: int
-    end: int
     number: int
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...] | None
-    owner: Any
+    form: Form
+    owner: object  # What keeps the memory alive.
 
 
-def piece_of(tensor: torch.Tensor, number: int) -> Piece:
-    """Call with subclasses disabled."""
-    start, dtype, shape = tensor.data_ptr(), tensor.dtype, tuple(tensor.shape)
-    if start % dtype.itemsize:
-        return piece_of(tensor.clone(), number)
-    storage = id(tensor.untyped_storage())
-    strides, nbytes = torch.Tensor.stride(tensor), tensor.nbytes
-    if tensor.is_contiguous():
-        # Torch reads a memory format from the strides of dimensions of size one, too.
-        kept = strides if 1 in shape or not nbytes else None
-        return Piece(storage, start, start + nbytes, number, dtype, shape, kept, tensor)
-    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    end = start + (last + 1) * dtype.itemsize
-    return Piece(storage, start, end, number, dtype, shape, strides, tensor)
+class View(NamedTuple):
+    number: int
+    form: Form
+    offset: int  # In elements, from the start of its segment.
 
 
-def segments_of(pieces: list[Piece]) -> list[Segment]:
-    """Compacted copies are added to `pieces`, which keeps the memory of every segment alive."""
+class Segment(NamedTuple):
+    nbytes: int
+    views: tuple[View, ...]
+
+
+def grouped(pieces: list[Piece]) -> list[list[Piece]]:
+    """The pieces of each segment. One that was mostly gaps is replaced by a compact copy."""
     groups: list[list[Piece]] = []
     storage = end = 0
     for piece in sorted(pieces):
-        if piece.start == piece.end:
+        if not piece.form.span:
             groups.insert(0, [piece])
         elif piece.storage == storage and piece.start < end:
             groups[-1].append(piece)
-            end = max(end, piece.end)
+            end = max(end, _end(piece))
         else:
             groups.append([piece])
-            storage, end = piece.storage, piece.end
-    segments: list[Segment] = []
+            storage, end = piece.storage, _end(piece)
+    result: list[list[Piece]] = []
     for group in groups:
-        _, start, end, number, dtype, shape, strides, _ = group[0]
-        if len(group) == 1 and strides is None:
-            segments.append((start, end - start, [(number, DTYPE_CODES[dtype], 0, shape, None)]))
-        elif _is_mostly_gaps(group) and not _may_share_elements(group):
-            copies = [_compacted(piece) for piece in group]
-            pieces.extend(copies)
-            segments.extend(_segment([copy]) for copy in copies)
+        if _is_mostly_gaps(group) and not _may_share_elements(group):
+            result.extend([_compacted(piece)] for piece in group)
         else:
-            segments.append(_segment(group))
-    return segments
+            result.append(group)
+    return sorted(result, key=lambda group: group[0].number)
 
 
-def _segment(group: list[Piece]) -> Segment:
+def segment_of(group: list[Piece]) -> tuple[int, Segment]:
+    """The address at which a group starts, and its segment."""
     start = group[0].start
-    start -= start % max(piece.dtype.itemsize for piece in group)
-    views: list[View] = [
-        (p.number, DTYPE_CODES[p.dtype], (p.start - start) // p.dtype.itemsize, p.shape, p.strides)
-        for p in group
-    ]
-    return start, max(piece.end for piece in group) - start, views
+    start -= start % max(piece.form.dtype.itemsize for piece in group)
+    views = [View(p.number, p.form, (p.start - start) // p.form.dtype.itemsize) for p in group]
+    return start, Segment(max(map(_end, group)) - start, tuple(views))
 
 
-def _distinct_shape(piece: Piece) -> tuple[int, ...]:
-    if piece.strides is None:
-        return piece.shape
-    pairs = zip(piece.shape, piece.strides, strict=True)
+def _end(piece: Piece) -> int:
+    return piece.start + piece.form.span
+
+
+def _distinct_shape(form: Form) -> tuple[int, ...]:
+    if form.strides is None:
+        return form.shape
+    pairs = zip(form.shape, form.strides, strict=True)
     return tuple(size if stride else min(size, 1) for size, stride in pairs)
 
 
 def _is_mostly_gaps(group: list[Piece]) -> bool:
-    span = max(piece.end for piece in group) - group[0].start
+    span = max(map(_end, group)) - group[0].start
     if span <= _TOLERATED_GAP_BYTES:
         return False
-    used = sum(int(np.prod(_distinct_shape(piece))) * piece.dtype.itemsize for piece in group)
+    used = sum(math.prod(_distinct_shape(p.form)) * p.form.dtype.itemsize for p in group)
     return span > _SPARSEST * used + _TOLERATED_GAP_BYTES
 
 
@@ -111,17 +126,21 @@ def _may_share_elements(group: list[Piece]) -> bool:
     if len(group) > _MOST_COMPARED:
         return True
     arrays = []
-    for _, start, end, _, dtype, shape, strides, _ in group:
-        memory: Any = (ctypes.c_ubyte * (end - start)).from_address(start)
-        steps = None if strides is None else [stride * dtype.itemsize for stride in strides]
-        arrays.append(np.ndarray(shape, f"V{dtype.itemsize}", memory, strides=steps))
+    for piece in group:
+        form, itemsize = piece.form, piece.form.dtype.itemsize
+        memory = memoryview((ctypes.c_ubyte * form.span).from_address(piece.start))
+        steps = None if form.strides is None else [stride * itemsize for stride in form.strides]
+        arrays.append(np.ndarray(form.shape, f"V{itemsize}", memory, strides=steps))
     pairs = itertools.combinations(arrays, 2)
     effort: Any = 10_000  # Past this, NumPy gives up and says yes.
     return any(np.may_share_memory(a, b, max_work=effort) for a, b in pairs)
 
 
 def _compacted(piece: Piece) -> Piece:
-    if piece.strides is None:
+    form = piece.form
+    if form.strides is None or not isinstance(piece.owner, Tensor):
         return piece
-    distinct = piece.owner.detach().as_strided(_distinct_shape(piece), piece.strides)
-    return piece_of(distinct.clone().expand(piece.shape), piece.number)
+    distinct = Tensor.detach(piece.owner).as_strided(_distinct_shape(form), form.strides)
+    copy = distinct.clone().expand(form.shape)
+    compact = form_of(form.outfit, form.requires_grad, form.dtype, form.shape, copy.stride())
+    return Piece(id(copy.untyped_storage()), copy.data_ptr(), piece.number, compact, copy)

@@ -147,7 +147,7 @@ def test_same_conversion_without_batching(samples):
         [np.array(["a"]), np.array(["b"])],
         [torch.ones(2), torch.ones(3)],
         [torch.ones(2), 1.0],
-        [torch.ones(2).to_sparse()] * 2,
+        [torch.eye(2).to_sparse_csr()] * 2,
         [1, 2**70],
         [1.0, None],
         [1, None],

@@ -169,20 +169,19 @@ def test_the_collate_function_pickles():
 
 
 @pytest.mark.parametrize("carrier", CARRIERS)
-@pytest.mark.parametrize("other", [("y", "z"), ("x", None), None])
+@pytest.mark.parametrize("other", [("y", "z"), ("z", None)])
 def test_differing_names_are_an_error(carrier, other, workers):
     data = torch.ones(2, 2)
-    odd = data if other is None else with_names(carrier, data, *other)
+    odd = with_names(carrier, data, *other)
     samples = [{"a": [with_names(carrier, data, "x", "y")]}, {"a": [odd]}]
     with pytest.raises(CollateError) as error:
         one_batch(samples, workers)
-    for part in ("['a'][0]", "sample 1", str(other or (None, None)), "('x', 'y')"):
+    for part in ("['a'][0]", "sample 1", str(other), "('x', 'y')"):
         assert part in str(error.value)
 
 
 def test_a_plain_first_sample_does_not_hide_names():
-    with pytest.raises(CollateError, match=r"sample 1 of the batch has names \('x',\)"):
-        named_collate([torch.ones(2), named(torch.ones(2), "x")])
+    assert named_collate([torch.ones(2), named(torch.ones(2), "x")]).names == ("batch", "x")
 
 
 @pytest.mark.parametrize(

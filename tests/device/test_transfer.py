@@ -49,9 +49,11 @@ def test_subclasses_and_objects_that_move_themselves(accelerator, workers):
     assert packed.batch_sizes.is_cpu
 
 
-def test_copies_are_pinned_ahead_and_on_a_side_stream(fake, monkeypatch):
-    monkeypatch.setattr("namedloader.iterators._PATIENCE_SECONDS", 60)  # For a busy machine.
+def test_copies_are_pinned_ahead_and_on_a_side_stream(fake):
     batches = iter(NamedDataLoader(Calls(filled, 6), num_workers=2, device="fake:1"))
+    pins = []
+    while len(pins) < 4:  # Only a batch that has arrived is copied ahead.
+        pins += fake.take_log("pin")
     next(batches)
     copies = [entry for entry in fake.take_log() if entry.what.startswith("h2d")]
     assert [(entry.what, entry.tracked) for entry in copies] == [("h2d_async", True)] * 2
@@ -83,6 +85,7 @@ def test_no_race(accelerator, schedule, workers):
     ("schedule", "guard"), [(read_at_once, "_wait_for"), (read_after_dropping, "_record_stream")]
 )
 def test_each_schedule_fails_without_its_guard(fake, schedule, guard, workers, monkeypatch):
+    transfer._side_stream.cache_clear()  # The old stream's memory still holds the right values.
     monkeypatch.setattr(transfer, guard, lambda *args: None)
     loader = NamedDataLoader(Calls(filled, 8), num_workers=workers, device="fake:1")
     assert schedule(loader) != list(range(8))

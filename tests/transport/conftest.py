@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import sys
 
 import psutil
@@ -14,11 +15,15 @@ def _leftovers():
     gc.collect()
     children = psutil.Process().children()
     with open("/proc/self/maps") as maps:
-        blocks = [line for line in maps if "memfd:namedloader" in line or "/dev/shm/nl" in line]
+        blocks = [
+            line for line in maps if re.search("memfd:(namedloader|nl-)|/dev/shm/n[lb]", line)
+        ]
     return {
         "workers": {child.pid for child in children if child.name().startswith("pt_data")},
         "mappings": set(blocks),
-        "names": {name for name in os.listdir("/dev/shm") if name.startswith(f"nl{os.getpid():x}")},
+        "names": {
+            name for name in os.listdir("/dev/shm") if re.match(f"n[lb]{os.getpid():x}", name)
+        },
     }
 
 

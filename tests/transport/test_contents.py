@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from namedloader import NamedDataLoader, NamedTensor, named, names_of, unnamed
-from namedloader.transport.packing import pack, unpack
+from namedloader.transport.packing import pack
+from namedloader.transport.unpacking import unpack
 from support import CARRIERS, LARGE, START_METHODS, Calls, assert_same, bits, identity, with_names
 
 pytestmark = pytest.mark.usefixtures("source")

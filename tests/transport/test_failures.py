@@ -8,9 +8,8 @@ import threading
 import pytest
 import torch
 
-from namedloader import NamedDataLoader
-from namedloader.transport.worker import WorkerEnd
-from support import LARGE, Calls, filled, identity
+from namedloader import Check, NamedDataLoader
+from support import Calls, filled, identity
 
 pytestmark = pytest.mark.usefixtures("source")
 
@@ -115,9 +114,10 @@ def test_a_killed_worker_leaves_held_batches_intact():
 
 
 def test_a_worker_killed_while_it_fills_a_block():
-    def die_in_collation(index):
-        WorkerEnd.current.pool.allocate((LARGE,), torch.float32, 4 * LARGE)
+    def die(tensor):
         os.kill(os.getpid(), signal.SIGKILL)
 
+    # The first field is in its block by the time that the second is checked.
+    loader = NamedDataLoader([(filled(0), 1)], num_workers=1, check=(None, Check(test=die)))
     with pytest.raises(RuntimeError, match="DataLoader worker"):
-        list(loader_of(die_in_collation))
+        list(loader)

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from .._torch_private import mapped_dimension
-from .carriers import attributes_of, carrier_of, names_of, plain_data
+from .carriers import names_of
 from .named_tensor import NamedTensor
 from .names import agreed, without_repeats
+from .parts import Outfit, outfit_of, plain_data
 from .pickling import reduce_tensor
 
 
@@ -61,7 +62,9 @@ def reduce_wrapped(tensor: Tensor, all_levels: list[int]) -> Any:
     own_names = agreed(names_of(tensor), tuple(names_of(whole)[i] for i in own))
     names = without_repeats((*(f"vmap{all_levels.index(level)}" for level in mapped), *own_names))
     data = plain_data(whole).permute([*map(levels.index, mapped), *own])
-    carrier = carrier_of(tensor) or carrier_of(whole) or (NamedTensor if mapped else None)
-    stored_carrier = "named" if carrier is NamedTensor else carrier
-    attributes = attributes_of(whole) | attributes_of(tensor)
-    return reduce_tensor(data, ("tensor", stored_carrier, names, False, attributes or None))
+    inner, outer = outfit_of(tensor).of_a_result(), outfit_of(whole).of_a_result()
+    attributes = (outer.attributes or {}) | (inner.attributes or {}) or None
+    carriers = [outfit.cls for outfit in (inner, outer) if outfit.names is not None]
+    if not (carriers or mapped):
+        return reduce_tensor(data.detach(), Outfit(Tensor, None, attributes))
+    return reduce_tensor(data.detach(), Outfit([*carriers, NamedTensor][0], names, attributes))

@@ -1,4 +1,4 @@
-"""The short way for flat batches delivers what the general one does."""
+"""A remembered layout delivers what one that is worked out anew does."""
 
 from unittest import mock
 
@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from namedloader import named, named_collate, names_of, unnamed
-from namedloader.transport import flat
-from namedloader.transport.packing import pack, unpack
+from namedloader.transport import layout, packing
+from namedloader.transport.packing import pack
+from namedloader.transport.unpacking import unpack
 from support import CARRIERS, LARGE, assert_same, with_names
 
 
@@ -63,24 +64,25 @@ def _traits(batch):
 @settings(max_examples=400)
 def test_both_ways_agree(simple, others, container):
     batch = container([MAKERS[kind]() for kind in simple + others])
-    with mock.patch.object(flat, "described", return_value=None):
+    with mock.patch.object(packing, "laid_out", layout._arranged):
         expected = unpack(*pack(batch, None))
     arrived = unpack(*pack(batch, None))
     assert_same(arrived, expected)
+    assert_same(arrived, batch, strides=False)
     assert _traits(arrived) == _traits(expected)
 
 
-def test_simple_tensors_take_the_short_way():
-    assert flat.described([make() for make in SIMPLE.values()]) is not None
+def test_batches_that_are_alike_share_a_layout():
+    first, second = (pack([make() for make in SIMPLE.values()], None) for _ in range(2))
+    assert first.layout is second.layout
 
 
 @pytest.mark.parametrize("carrier", CARRIERS)
-def test_a_collated_batch_takes_the_short_way(carrier):
+def test_a_collated_batch_arrives(carrier):
     samples = [{"x": with_names(carrier, torch.ones(3), "f"), "label": 7}] * 2
     batch = named_collate(samples)
     if carrier == "native":  # As our loader makes it.
         batch["x"].__class__ = torch.Tensor
-    assert flat.described(batch) is not None
     arrived = unpack(*pack(batch, None))
     assert names_of(arrived["x"]) == ("batch", "f")
     assert_same(unnamed(arrived), {"x": torch.ones(2, 3), "label": torch.tensor([7, 7])})

@@ -1,0 +1,1 @@
+"""Sampler to user, one way: schedule, fetch, workers, deliver."""

@@ -1,0 +1,196 @@
+"""Workers that are processes, as the main process sees them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import selectors
+import socket
+import time
+from multiprocessing.process import BaseProcess
+
+from ..errors import add_note, is_interruption
+from ..tensor.containers import ATOMS
+from ..transport.arguments import Arguments
+from ..transport.channel import new_selector
+from ..transport.link import Link
+from ..transport.loans import Ledger
+from ..transport.packing import pack
+from .diagnosis import Death
+from .reading import PLACE, STARTING, TASK
+from .records import Delivery, Start, Task
+from .settings import Settings, process_group
+from .worker_process import STACK_SIGNAL, Identity, work
+from .workers import STOP_SECONDS, Activity, Workers
+
+_EXIT_SECONDS = 2.0
+_STACK_SECONDS = 1.0
+_LIVENESS_SECONDS = 1.0
+
+
+class _Worker:
+    process: BaseProcess | None = None
+
+    def __init__(self, number: int, ledger: Ledger) -> None:
+        self.number = number
+        self.link = Link(ledger)
+        self.stacks, self._far_stacks = socket.socketpair()
+        self.is_gone = False
+
+    def start(self, settings: Settings, base_seed: int, pipe_seed: int | None) -> None:
+        identity = Identity(
+            self.number, settings.num_workers, base_seed, pipe_seed, process_group()
+        )
+        link, arguments = self.link, Arguments(settings.recipe, settings.context)
+        process = settings.context.Process(
+            target=work,
+            args=(identity, link.far_end, link.source, self._far_stacks, arguments),
+            daemon=True,
+        )
+        link.send_board((0, STARTING))
+        try:
+            process.start()
+        except Exception as error:
+            if arguments.unpicklable:
+                add_note(
+                    error,
+                    f"{arguments.unpicklable} cannot be pickled, which it must be for workers that "
+                    "are not forked. Create or open it on first use, in the worker, or pass "
+                    "worker_method='thread'.",
+                )
+            raise
+        self.process = process
+        link.far_end.close()
+        self._far_stacks.close()
+        if arguments.pickled is not None:
+            link.channel.post(arguments.pickled)
+
+    def activity(self, stack: str = "") -> Activity:
+        assert self.process is not None
+        label = f"worker {self.number} (pid {self.process.pid})"
+        board = self.link.board()
+        return Activity(label, board[TASK], board[PLACE], stack)
+
+    def stack(self) -> str:
+        """Python's fault handler writes it, even if the worker is stuck outside Python."""
+        text = b""
+        if STACK_SIGNAL is not None and self.process and self.process.pid and not self.is_gone:
+            os.kill(self.process.pid, STACK_SIGNAL)
+            with new_selector() as selector:
+                selector.register(self.stacks, selectors.EVENT_READ)
+                while selector.select(_STACK_SECONDS / (10 if text else 1)):
+                    if not (more := self.stacks.recv(1 << 16)):
+                        break
+                    text += more
+        return text.decode(errors="replace")
+
+    def stop(self, seconds: float) -> None:
+        process = self.process
+        if process is not None:
+            process.join(seconds)
+            for end in (process.terminate, process.kill):
+                if process.is_alive():
+                    end()
+                    process.join(_EXIT_SECONDS)
+
+    def release(self) -> None:
+        self.link.close()
+        self.stacks.close()
+        self._far_stacks.close()
+
+
+class Processes(Workers):
+    def __init__(self, settings: Settings, base_seed: int, pipe_seed: int | None) -> None:
+        self._pins = settings.pins_for is not None
+        self._workers: list[_Worker] = []
+        self._selector = new_selector()
+        self._readable: list[_Worker] = []
+        self._is_closing = False
+        ledger = Ledger(settings.window)
+        try:
+            for number in range(settings.num_workers):
+                self._workers.append(worker := _Worker(number, ledger))
+                worker.start(settings, base_seed, pipe_seed)
+                self._selector.register(worker.link.channel.socket, selectors.EVENT_READ, worker)
+        except BaseException:
+            self.close()
+            raise
+
+    def begin(self, starts: list[Start]) -> None:
+        for worker, start in zip(self._workers, starts, strict=True):
+            worker.link.post(pack(start, None))
+
+    def submit(self, worker: int, task: Task) -> None:
+        content: object = task[:]  # Without its class, like the message around it.
+        indices = task.indices
+        try:
+            if not ATOMS.issuperset(map(type, indices if type(indices) is list else [indices])):
+                content = pack(content, None)
+        except Exception as error:
+            if is_interruption(error):
+                raise
+            add_note(error, "The sampler's indices must be picklable to reach a worker.")
+            # The worker sends it back, so that it is raised in its turn.
+            content = pack(Delivery(0, task.number, worker, "failure", error=error), None)
+        self._workers[worker].link.post(content)
+
+    def wait(self, seconds: float) -> None:
+        ready = self._selector.select(min(seconds, _LIVENESS_SECONDS))
+        self._readable = [key.data for key, _ in ready]
+        if not ready and seconds:
+            # A process that a worker started may hold its connection open after its death.
+            alive = [worker for worker in self._workers if not worker.is_gone]
+            for worker in alive:
+                if worker.process is not None and not worker.process.is_alive():
+                    worker.link.channel.hang_up()
+
+    def collect(self) -> list[Delivery]:
+        deliveries = []
+        while self._readable:
+            worker = self._readable.pop()
+            link = worker.link
+            # One read at a time, so that few descriptors are open at once.
+            has_read = link.channel.read()
+            while link.channel.messages:
+                began = time.perf_counter()
+                header, batch, error = link.receive(self._pins)
+                delivery = Delivery.from_header(header)
+                delivery.batch = batch
+                if error is not None:
+                    add_note(error, "Raised in the main process, receiving a batch.")
+                    delivery.fail(error)
+                delivery.send_seconds += time.perf_counter() - began
+                deliveries.append(delivery)
+            if link.channel.ended and not (has_read or self._is_closing):
+                deliveries.append(self._death_of(worker))
+        return deliveries
+
+    def _death_of(self, worker: _Worker) -> Delivery:
+        assert worker.process is not None
+        self._selector.unregister(worker.link.channel.socket)
+        worker.is_gone = True
+        worker.stop(_EXIT_SECONDS)  # It may have left its loop while one of its threads lingers.
+        death = Death(worker.process.pid, worker.process.exitcode, worker.activity())
+        return Delivery(0, death.activity.task, worker.number, "death", error=death)
+
+    def activity(self, worker: int) -> Activity:
+        return self._workers[worker].activity(self._workers[worker].stack())
+
+    def processes(self) -> list[BaseProcess]:
+        return [worker.process for worker in self._workers if worker.process is not None]
+
+    def wake(self) -> None:
+        self._is_closing = True
+        for worker in self._workers:
+            worker.link.channel.hang_up()
+
+    def close(self) -> None:
+        self.wake()
+        deadline = time.monotonic() + STOP_SECONDS
+        # Each step is tried even if the one before it is interrupted.
+        with contextlib.ExitStack() as afterwards:
+            afterwards.callback(self._selector.close)
+            for worker in self._workers:
+                afterwards.callback(worker.release)
+            for worker in self._workers:
+                worker.stop(max(deadline - time.monotonic(), 0))

@@ -1,0 +1,155 @@
+"""The life of a worker process."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import functools
+import gc
+import os
+import signal
+import socket
+from time import perf_counter
+from typing import NamedTuple, cast
+
+from torch.utils.data import IterDataPipe, MapDataPipe
+
+from .._torch_private import become_worker, shard_data_pipe
+from ..errors import add_note
+from ..transport.arguments import Arguments, unpickled
+from ..transport.failures import note_unsendable_field, without_unsendable_attributes
+from ..transport.memory import Source
+from ..transport.worker_end import HungUp, WorkerEnd
+from .fetch import Fetcher, seed_data_pipe
+from .reading import IDLE, PLACE, SENDING, STARTING, Board, shown
+from .records import Delivery, Recipe, Start, Task
+from .settings import Ranks
+
+# Asks a worker for its stack. By default it is ignored, so it cannot kill one that is starting.
+STACK_SIGNAL: int | None = getattr(signal, "SIGURG", None)
+
+
+class Identity(NamedTuple):
+    number: int
+    workers: int
+    base_seed: int
+    pipe_seed: int | None
+    ranks: Ranks
+
+
+def work(
+    identity: Identity,
+    connection: socket.socket,
+    source: Source,
+    stacks: socket.socket,
+    given: Arguments[Recipe] | None,
+) -> None:
+    # Ctrl-C reaches every process of the group, but what it means is for the main one to say.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    gc.freeze()  # Or each full collection would walk, and so copy, all that a fork has inherited.
+    if STACK_SIGNAL is not None:
+        faulthandler.register(STACK_SIGNAL, stacks.fileno())
+        os.register_at_fork(after_in_child=connection.close)
+    with contextlib.suppress(HungUp), contextlib.closing(WorkerEnd(connection, source)) as end:
+        _Loop(identity, end, end.receive_board(), given).run()
+
+
+class _Loop:
+    def __init__(
+        self, identity: Identity, end: WorkerEnd, board: Board, given: Arguments[Recipe] | None
+    ) -> None:
+        self._identity, self._end, self._board = identity, end, board
+        self._recipe: Recipe | None = None
+        self._fetcher: Fetcher | None = None
+        self._failure: Exception | None = None  # Of the start. It answers every task.
+        self._run, self._epochs = 0, 0
+        self._has_reported = False
+        pickled = end.receive_bytes() if given is None else bytearray()
+        try:
+            self._recipe = self._unpickled(pickled) if given is None else given.value
+            self._fetcher = self._set_up(self._recipe)
+        except Exception as error:
+            self._failure = error
+
+    def _unpickled(self, pickled: bytearray) -> Recipe:
+        try:
+            return cast("Recipe", unpickled(pickled))
+        except Exception as error:
+            add_note(error, f"Raised while unpickling the dataset: {error}")
+            raise
+
+    def _set_up(self, recipe: Recipe) -> Fetcher:
+        number, workers, base_seed, pipe_seed, (rank, world_size) = self._identity
+        become_worker(number, workers, base_seed, recipe.dataset)
+        seed_data_pipe(recipe.dataset, pipe_seed)
+        if isinstance(recipe.dataset, (IterDataPipe, MapDataPipe)):
+            shard_data_pipe(world_size, rank, number)
+        if recipe.worker_init_fn is not None:
+            recipe.worker_init_fn(number)
+        return Fetcher(recipe, number, self._board, self._end.pool.allocate)
+
+    def run(self) -> None:
+        while True:
+            self._board[PLACE] = IDLE
+            request = self._end.receive()
+            if isinstance(request, Start):
+                self._begin(request)
+            elif isinstance(request, Delivery):  # In the place of a task that could not be sent.
+                request.run = self._run
+                self._send(request, None)
+            else:
+                task = Task._make(cast("tuple[object, ...]", request))
+                self._send(self._fetched(task), task.indices)
+
+    def _begin(self, start: Start) -> None:
+        self._board[PLACE] = STARTING
+        self._run, self._has_reported = start.run, False
+        if self._recipe is None or self._fetcher is None:
+            return
+        self._failure = None
+        try:
+            if self._epochs:
+                seed_data_pipe(self._recipe.dataset, start.pipe_seed)
+            self._epochs += 1
+            self._fetcher.begin(start)
+        except Exception as error:
+            self._failure = error
+
+    def _fetched(self, task: Task) -> Delivery:
+        if self._fetcher is not None and self._failure is None:
+            return self._fetcher.fetch(task)
+        delivery = Delivery(self._run, task.number, self._identity.number)
+        if self._has_reported and task.indices is None:  # A stream has no end to its tasks.
+            delivery.outcome = "end"
+        elif self._failure is not None:
+            delivery.fail(self._failure)
+        self._has_reported = True
+        return delivery
+
+    def _send(self, delivery: Delivery, indices: object) -> None:
+        self._board[PLACE] = SENDING
+        header = functools.partial(_header, delivery, perf_counter())
+        if delivery.outcome != "batch":
+            self._end.pool.roll_back()
+        try:
+            try:
+                self._end.send(delivery.batch, header)
+            except Exception:
+                assert self._fetcher is not None
+                cleaned = without_unsendable_attributes(delivery.batch, self._fetcher.warn)
+                if cleaned is delivery.batch:
+                    raise
+                delivery.batch = cleaned
+                self._fetcher.add_warnings(delivery)
+                self._end.send(cleaned, header)
+        except Exception as error:
+            note_unsendable_field(error, delivery.batch)
+            if indices is not None:
+                add_note(error, f"The sampler had asked for {shown(indices)}.")
+            delivery.fail(error)
+            self._end.send(None, header)
+
+
+def _header(delivery: Delivery, began: float) -> object:
+    delivery.send_seconds = perf_counter() - began
+    return delivery.header()

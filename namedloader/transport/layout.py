@@ -1,0 +1,67 @@
+"""Where a batch's tensors lie in a message. Batches that are alike share one layout, which each
+side works out once and then finds in a cache."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import pickle
+from typing import NamedTuple
+
+from .segments import Form, Piece, Segment, grouped, segment_of
+
+_MOST_LAYOUTS = 256
+
+_storage = operator.attrgetter("storage")
+_start = operator.attrgetter("start")
+_form = operator.attrgetter("form")
+
+
+class Layout(NamedTuple):
+    sizes: tuple[int, ...]  # Of the segments, in bytes.
+    pickled: bytes  # The segments. The receiver's cache has these bytes for its key.
+
+
+class Laid(NamedTuple):
+    layout: Layout
+    addresses: list[int]  # Where each segment is now.
+    owners: object  # What keeps that memory alive.
+
+
+def laid_out(pieces: list[Piece]) -> Laid:
+    if len(set(map(_storage, pieces))) == len(pieces):
+        layout = _apart(tuple(map(_form, pieces)))
+        if layout is not None:
+            return Laid(layout, list(map(_start, pieces)), pieces)
+    return _arranged(pieces)
+
+
+def _arranged(pieces: list[Piece]) -> Laid:
+    groups = grouped(pieces)
+    addresses, segments = zip(*map(segment_of, groups), strict=True)
+    return Laid(_layout_of(segments), list(addresses), groups)
+
+
+@functools.lru_cache(maxsize=_MOST_LAYOUTS)
+def _apart(forms: tuple[Form, ...]) -> Layout | None:
+    """The layout of tensors that share no storage. None if their gaps need a look at the data."""
+    if any(form.strides is not None for form in forms):
+        return None
+    return _arranged([Piece(i, 0, i, form, None) for i, form in enumerate(forms)]).layout
+
+
+@functools.lru_cache(maxsize=_MOST_LAYOUTS)
+def _layout_of(segments: tuple[Segment, ...]) -> Layout:
+    return Layout(tuple(segment.nbytes for segment in segments), pickle.dumps(segments, 5))
+
+
+class KnownLayouts(dict[bytes, tuple[Segment, ...]]):
+    """The receiver's cache. One for each worker, since a layout names classes, and a notebook
+    may have defined them anew by the time that the next one starts."""
+
+    def __missing__(self, pickled: bytes) -> tuple[Segment, ...]:
+        if len(self) >= _MOST_LAYOUTS:
+            self.clear()
+        segments: tuple[Segment, ...] = pickle.loads(pickled)
+        self[pickled] = segments
+        return segments

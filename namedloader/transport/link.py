@@ -1,0 +1,132 @@
+"""The main process's end of the connection to one worker."""
+
+from __future__ import annotations
+
+import multiprocessing.util
+import os
+import pickle
+import socket
+import struct
+import weakref
+from typing import ClassVar, NamedTuple
+
+from ..errors import is_interruption
+from ..tensor.arrays import ADDRESS_SPACE
+from . import memory
+from .channel import Channel
+from .layout import KnownLayouts
+from .loans import Ledger, WorkerBlocks
+from .messages import BOARD_BYTES, Reply, Request
+from .unpacking import unpack
+
+
+class Received(NamedTuple):
+    header: object
+    value: object
+    error: Exception | None  # Why the value could not be unpacked.
+
+
+class Link:
+    """After an interruption its accounts are in doubt, and it must be closed."""
+
+    _open: ClassVar[weakref.WeakSet[Link]] = weakref.WeakSet()
+
+    def __init__(self, ledger: Ledger) -> None:
+        ours, self.far_end = socket.socketpair()
+        self.channel = Channel(ours)
+        self.source = memory.new_source()
+        self._blocks = WorkerBlocks(self.source, ledger)
+        self._layouts = KnownLayouts()
+        self._unlent: list[int] = []
+        self._board_source = memory.new_source(holds_batches=False)
+        self._board: memory.Mapping | None = None
+        # A negative priority runs it at exit too, after multiprocessing has ended the workers.
+        self._sweep = multiprocessing.util.Finalize(
+            None, _sweep, (self.source, self._board_source), exitpriority=-1
+        )
+        Link._open.add(self)
+
+    def send_board(self, numbers: tuple[int, ...]) -> None:
+        """Share a few numbers that the worker can change at no cost, and that outlast its death.
+        This must be the first message."""
+        self._board, descriptor = self._board_source.create(0, BOARD_BYTES)
+        struct.pack_into(f"{len(numbers)}q", self._board.window(), 0, *numbers)
+        try:
+            self.channel.send(
+                pickle.dumps(self._board_source), [] if descriptor is None else [descriptor]
+            )
+        finally:
+            if descriptor is not None:
+                os.close(descriptor)
+
+    def board(self) -> list[int]:
+        assert self._board is not None
+        return memoryview(self._board.window()).cast("B").cast("q").tolist()
+
+    def post(self, content: object) -> None:
+        self.channel.post(Request(content, *self._blocks.due()).encoded())
+
+    def receive(self, pins: bool) -> Received:
+        """The oldest of the channel's messages."""
+        data, descriptors = self.channel.messages.popleft()
+        (body, *rest), header, self._unlent, created, evicted = Reply.decoded(data)
+        blocks = self._blocks
+        try:
+            for block in evicted:
+                blocks.mappings.pop(block, None)
+            if created:
+                blocks.open(created, descriptors)
+            if isinstance(body, int):
+                body = self._bytes_of(body, blocks.mappings[body].size)
+            value = unpack(body, *rest, layouts=self._layouts, borrow=self._borrow, pins=pins)
+        except Exception as error:
+            if is_interruption(error):
+                raise
+            return Received(header, None, error)
+        finally:
+            for block in self._unlent:
+                blocks.give_back(block)
+        return Received(header, value, None)
+
+    def _bytes_of(self, block: int, nbytes: int) -> memoryview:
+        address = self._blocks.mappings[block].address
+        return ADDRESS_SPACE[address : address + nbytes]
+
+    def _borrow(self, sizes: dict[int, int]) -> list[memory.Window | memoryview]:
+        blocks = self._blocks
+        has_room = blocks.ledger.has_room(sizes.values())
+        places: list[memory.Window | memoryview] = []
+        for block, nbytes in sizes.items():
+            if has_room and 2 * nbytes >= blocks.mappings[block].size:
+                self._unlent.remove(block)
+                places.append(blocks.lend(block))
+            else:
+                places.append(self._bytes_of(block, nbytes))
+        return places
+
+    def close(self) -> None:
+        """Loans outlive this. In a forked child, the parent's connection goes on."""
+        self.channel.close()
+        self.far_end.close()
+        self._blocks.mappings.clear()
+        self._board = None
+        self._sweep()
+        Link._open.discard(self)
+
+    @classmethod
+    def _leave_all_to_parent(cls) -> None:
+        """A forked child's copies would keep workers and idle memory alive."""
+        for link in list(cls._open):
+            link.channel.close()
+            link._blocks.mappings.clear()
+            link._board = None
+        cls._open.clear()
+
+
+def _sweep(*sources: memory.Source) -> None:
+    for source in sources:
+        source.sweep()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=Link._leave_all_to_parent)
