@@ -9,9 +9,11 @@ from .collate.uncollate import uncollate
 from .loader import NamedDataLoader
 from .serialization import dumps, load, loads, save
 from .tensor.carriers import named, names_of, unnamed
+from .tensor.contraction import contract
 from .tensor.describe import describe
 from .tensor.named_tensor import NamedTensor
 from .tensor.names import NamingError
+from .tensor.strictness import checking
 
 __version__ = "0.2.0"
 
@@ -26,7 +28,9 @@ __all__ = [
     "NamingError",
     "Pad",
     "__version__",
+    "checking",
     "compat",
+    "contract",
     "describe",
     "dumps",
     "integrations",

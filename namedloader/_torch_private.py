@@ -7,6 +7,7 @@ import importlib
 import multiprocessing
 import random
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from multiprocessing.reduction import ForkingPickler
@@ -90,7 +91,49 @@ def allow_in_compiled_graphs(types: list[type]) -> None:
         vars(runtime_wrappers)["HANDLED_TYPES"] = tuple(dict.fromkeys([*handled, *types]))
 
 
+def is_fake(tensor: object) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def is_export_faking(func: object) -> bool:
+    """Whether `torch.export` calls this as it makes a fake of an example input."""
+    if func != _IS_MKLDNN:  # Little else asks, which spares other calls a look at the stack.
+        return False
+    frames = traceback.walk_stack(sys._getframe())
+    return any(f.f_globals.get("__name__") == "torch._export.non_strict_utils" for f, _ in frames)
+
+
+_IS_MKLDNN = torch.Tensor.is_mkldnn.__get__  # type: ignore[attr-defined]
+
+
+def stand_in_for(real: torch.Tensor) -> torch.Tensor | None:
+    """The fake tensor that the active FakeTensorMode has made of it, if any."""
+    mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    if mode is None:
+        return None
+    converter = mode.fake_tensor_converter.meta_converter
+    fake: torch.Tensor | None = converter.tensor_memo.get(
+        converter.describer.lookup_tensor.get(real)
+    )
+    return fake
+
+
+def changes_geometry(func: object) -> bool:
+    """Whether it is one of torch.ops that changes sizes or strides in place, as `t_` does."""
+    packet: Any = getattr(func, "overloadpacket", func)
+    if not isinstance(packet, torch._ops.OpOverloadPacket) or packet.__name__ == "detach_":
+        return False
+    return any(torch.Tag.inplace_view in getattr(packet, n).tags for n in packet.overloads())
+
+
+def is_called_by_torch_save() -> bool:
+    """For a `__reduce_ex__`, which pickle calls with no frame of its own in between."""
+    caller = sys._getframe(1).f_back
+    return caller is not None and caller.f_globals.get("__name__") == "torch.serialization"
+
+
 def register_function_alias(alias: Callable[..., Any], original: Callable[..., Any]) -> None:
+    alias._op = original  # type: ignore[attr-defined]  # Where torch.fx looks for a signature.
     if not hasattr(torch.jit, "script"):
         return
     from torch.jit import _builtins

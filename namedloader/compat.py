@@ -12,17 +12,16 @@ from torch import Tensor
 from . import _torch_private
 from .tensor import native
 from .tensor.base import adopt
-from .tensor.carriers import named, names_of
-from .tensor.dispatch import mentions_name, resolved
+from .tensor.carriers import named, names_of, own_names
+from .tensor.dispatch import Native, mentions_name, resolved
 from .tensor.named_tensor import NamedTensor
-from .tensor.names import validated
+from .tensor.names import NamingError, firm, validated
 from .tensor.parts import is_foreign
 from .tensor.rules.table import FUNCTIONS, OPERATIONS, Operation
 
 __all__ = ["enable"]
 
 _FACTORIES = ("empty", "full", "ones", "rand", "randn", "tensor", "zeros")
-_enabled = False
 
 
 def enable() -> None:
@@ -31,10 +30,9 @@ def enable() -> None:
     This patches torch for the rest of the process, and for the processes it starts with
     ``multiprocessing``. It does nothing on torch up to 2.12, or when called again.
     """
-    global _enabled
-    if native.AVAILABLE or _enabled:
+    if native.AVAILABLE or Native.is_imitated:
         return
-    _enabled = True
+    Native.is_imitated = True
     _patch_tensor()
     _patch_unflatten_module()
     for name in _FACTORIES:
@@ -112,6 +110,15 @@ def _patch_unflatten_module() -> None:
 def _accepting_names(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def create(*args: Any, names: Any = None, **kwargs: Any) -> Any:
         tensor = factory(*args, **kwargs)
+        data = args[0] if args else kwargs.get("data")
+        if (
+            factory.__name__ == "tensor"
+            and isinstance(data, NamedTensor)
+            and any(firm(own_names(data)))
+        ):
+            if names is not None and tuple(names) != data.names:
+                raise NamingError(f"the data has names {data.names}, not {names}. Use rename().")
+            names = data.names
         if names is None:
             return tensor
         return _named_in_place(tensor, validated(names, tensor.ndim))
@@ -132,7 +139,7 @@ def _accepting_named_dims(function: Callable[..., Any], operation: Operation) ->
 
 
 def _as_named(tensor: Tensor) -> NamedTensor:
-    return named(tensor, *names_of(tensor))
+    return tensor if isinstance(tensor, NamedTensor) else named(tensor, names_of(tensor))
 
 
 def _named_in_place(tensor: Tensor, names: Any) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import itertools
 import sys
 import traceback
 import types
@@ -49,13 +48,9 @@ def is_interruption(error: BaseException) -> bool:
     """Whether it came from outside the code that it struck, as from Ctrl-C or a signal handler."""
     if not isinstance(error, Exception):
         return True
+    # A handler gives itself away by being passed the frame that it interrupts.
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    # A handler gives itself away by being passed the frame below its own.
-    return any(
-        argument is below
-        for below, frame in itertools.pairwise(frames)
-        for argument in _arguments(frame)
-    )
+    return any(type(value) is types.FrameType for each in frames[1:] for value in _arguments(each))
 
 
 def _arguments(frame: types.FrameType) -> list[object]:

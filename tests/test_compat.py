@@ -73,8 +73,30 @@ OLD_CODE = """
     for run in runs:
         assert run(torch.ones(2, 3)).tolist() == [2, 2, 2]
 
+    for name_it in (torch.Tensor.add_, torch.Tensor.copy_, lambda t, s: torch.mul(s, 2, out=t)):
+        target = torch.zeros(2, 3)
+        name_it(target, x)
+        assert target.names == ("n", "c")
+    total_so_far = torch.zeros(2, 3)
+    total_so_far += x
+    total_so_far[0] = x[0]
+    assert total_so_far.names == ("n", "c")
+    assert type(x.rename(None)) is type(x.clone().rename_(None)) is torch.Tensor
+    assert torch.equal(x, x) and not x.equal(x.rename(None)) and not torch.equal(x, x.rename(c="d"))
+    assert torch.tensor(x).names == ("n", "c")
+    try:
+        torch.tensor(x, names=("a", "b"))
+    except RuntimeError:
+        pass
+    else:
+        raise AssertionError("other names were accepted")
+    from torch.fx.operator_schemas import normalize_function
+    normal = normalize_function(torch.cumsum, (x, 1), normalize_to_only_use_kwargs=True)
+    assert normal.kwargs["dim"] == 1
+
     if torch.__version__ >= "2.13":  # Native names refuse these.
         assert torch.ones(2, 3).unflatten(1, [("p", 3), ("q", 1)]).names == (None, "p", "q")
+        assert torch.fft.fft2(x, dim=("n", "c")).names == ("n", "c")
         with torch.device("meta"):
             assert torch.ones(1, names=("n",)).is_meta
         by_name = torch.compile(lambda t: torch.sum(t * 2, "c"), backend="eager")

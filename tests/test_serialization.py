@@ -1,4 +1,5 @@
 import collections
+import errno
 import io
 import pickle
 import pickletools
@@ -8,7 +9,20 @@ from pathlib import Path
 import pytest
 import torch
 
-from namedloader import NamedTensor, dumps, load, loads, named, names_of, save, unnamed
+from namedloader import (
+    Check,
+    Concat,
+    NamedTensor,
+    Pad,
+    dumps,
+    load,
+    loads,
+    named,
+    named_collate,
+    names_of,
+    save,
+    unnamed,
+)
 from namedloader.tensor import pickling
 from support import CARRIERS, HAS_NATIVE, assert_named, assert_same, with_names
 
@@ -169,3 +183,62 @@ def test_save_inside_grad(tmp_path, mapped):
     stored = load(tmp_path / "a.pt")
     assert names_of(stored) == ("vmap0" if mapped else None, None)
     assert torch.equal(unnamed(stored), data * 2)
+
+
+@pytest.mark.parametrize("kept", [0, 3, 10, 21, 100, -1])
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_truncated_bytes_are_a_clear_error(kept, is_zip):
+    file = io.BytesIO()
+    torch.save(torch.ones(900), file, _use_new_zipfile_serialization=is_zip)
+    for cut in (kept, 4200 + kept):
+        with pytest.raises(RuntimeError, match="the data: it is truncated"):
+            load(io.BytesIO(file.getvalue()[: min(cut, file.tell() - 1)]))
+
+
+def test_saving_where_rename_does_not_work(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EBUSY, "Device or resource busy")
+
+    monkeypatch.setattr("os.replace", refuse)
+    for value in (1, 2):
+        save(torch.tensor(value), tmp_path / "a.pt")
+    assert [load(path).item() for path in tmp_path.iterdir()] == [2]
+
+    monkeypatch.setattr("shutil.copyfileobj", refuse)
+    with pytest.raises(OSError, match="The data is whole in") as error:
+        save(torch.tensor(3), tmp_path / "a.pt")
+    (draft,) = tmp_path.glob(".*.tmp")
+    assert (load(draft).item(), str(draft) in str(error.value)) == (3, True)
+
+
+def test_options_pickled_by_release_0_1_still_work():
+    stored = pickle.loads((DATA / "options_0_1.pickle").read_bytes())
+    pad = Pad("time", value={"labels": -100}, multiple_of=2, mask="mask")
+    assert (stored["pad"], stored["concat"]) == (pad, Concat("box", index="owner"))
+    assert stored["check"] == Check(dtype=torch.int64, low=0, high=9)
+    assert stored["function"] is named_collate
+    assert stored["plain"]([named(torch.ones(1), "x")]).names == ("batch", "x")
+    assert stored["unbatched"](torch.ones(1)).names == ("x",)
+    sample = {"labels": torch.tensor([1]), "boxes": torch.ones(2)}
+    batch = stored["full"]([sample])
+    assert (batch["labels"].names, batch["labels"].tolist()) == (("n", "time"), [[1, -100]])
+    assert (batch["mask"].tolist(), batch["owner"].tolist()) == ([[True, False]], [0, 0])
+    with pytest.raises(RuntimeError, match="at most 9"):
+        stored["full"]([sample | {"labels": torch.tensor([10])}])
+
+
+def test_torch_save_writes_a_loss_as_a_plain_tensor():
+    loss, file = named(torch.ones(2), "x").requires_grad_().sum(), io.BytesIO()
+    torch.save({"best": loss}, file)
+    assert b"namedloader" not in file.getvalue()
+    assert_same(through_file(loss, torch.save, torch.load), torch.tensor(2.0))
+    assert type(pickle.loads(pickle.dumps(loss))) is NamedTensor
+    loss.unit = "nats"
+    assert through_file(loss, torch.save, torch.load).unit == "nats"
+
+
+@pytest.mark.parametrize("again", WAYS)
+def test_a_name_that_gives_way_still_does_once_loaded(again):
+    result = again(named(torch.ones(2, 3), "a", "b").sum("b", keepdim=True))
+    assert (result.names, result.refine_names("a", "c").names) == (("a", "b"), ("a", "c"))
+    assert list(vars(result)) == ["_names"]

@@ -3,89 +3,102 @@
 from __future__ import annotations
 
 import functools
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from .._torch_private import subclasses_disabled
 from . import native
 from .arrays import from_array, is_data_array
-from .base import as_named, operand_names
+from .base import as_named, is_adoptable, operand_names
 from .containers import map_leaves
 from .named_tensor import NamedTensor
-from .names import Name, Names, validated
+from .names import Name, Names, blank, settled, validated, visible, with_ellipsis_filled
 from .parts import loses_metadata_if_named, outfit_of, plain_data
 
 
-def named(data: Any, *names: Name) -> NamedTensor:
+def named(data: Tensor | npt.ArrayLike, *names: Name | EllipsisType | Names) -> NamedTensor:
     """Return a tensor or array as a :class:`NamedTensor` that shares its memory.
 
-    Give one name for each dimension, or ``None`` to leave one unnamed. Data that has names already,
-    such as an ``xarray.DataArray``, keeps them if none are given. An array is copied only if torch
-    cannot describe its layout: a flipped one, or one in a foreign byte order.
+    Give one name for each dimension, or ``None`` to leave one unnamed. ``...`` stands for the
+    dimensions that are not listed, and one tuple, such as ``y.names``, for its items. Data that
+    has names already, such as an ``xarray.DataArray``, keeps them if none are given. An array is
+    copied only if torch cannot describe its layout: a flipped one, or one in a foreign byte order.
     """
     is_usual = not is_dynamo_compiling() and type(data) is Tensor and not data.__dict__
-    if is_usual and not (native.AVAILABLE and native.has_names(data)):
+    if is_usual and not (native.AVAILABLE and native.has_names(data)):  # type: ignore[arg-type]
         # Datasets do this for each field of each sample, and `[...]` is the cheapest alias.
         try:
-            shared, view = _validated_once(names, data.ndim), data[...]
+            shared, view = _for_plain(names, data.ndim), data[...]  # type: ignore[union-attr, index, call-overload]
         except (TypeError, RuntimeError, IndexError):  # Sparse data, or names to look into.
             view = None
         if type(view) is Tensor:
             view.__class__, view._names = NamedTensor, shared  # type: ignore[attr-defined]
             return view  # type: ignore[return-value]
-    known: Names = ()
-    if not isinstance(data, Tensor):
-        if is_data_array(data):
-            data, names, known = data.values, names or tuple(data.dims), tuple(data.dims)
-        if not isinstance(data, (np.ndarray, np.generic)):
-            raise TypeError(
-                f"named() takes a tensor or an array, not {type(data).__name__}. "
-                "Convert it with torch.as_tensor() first."
-            )
-        data = from_array(np.asarray(data))
-    elif not is_dynamo_compiling() and loses_metadata_if_named(data):
-        raise TypeError(
-            f"cannot name a {type(data).__name__}: its own metadata would be lost. "
-            "Convert it with .as_subclass(torch.Tensor) first if you do not need that."
-        )
-    cls = data._own_class() if isinstance(data, NamedTensor) else NamedTensor
-    is_eager = not is_dynamo_compiling()
+    tensor, current = _tensor_and_names(data)
+    cls = tensor._own_class() if isinstance(tensor, NamedTensor) else NamedTensor
+    is_eager = not (is_dynamo_compiling() or is_exporting())
     with subclasses_disabled():
-        if is_eager and not names and outfit_of(data).names is not None:
-            names = known = names_of(data)
-        source = native.stripped(data) if is_eager and native.has_names(data) else data
-        result: NamedTensor = as_named(
-            cls,
-            source,
-            _interned(names, data.ndim, known) if is_eager else validated(names, data.ndim),
-        )
-    if is_eager and vars(data):
-        vars(result).update(outfit_of(data).of_a_result().attributes or {})
+        source = native.stripped(tensor) if is_eager and native.has_names(tensor) else tensor
+        result = as_named(cls, source, _chosen(names, current, tensor.ndim))
+    if is_eager and vars(tensor):
+        vars(result).update(outfit_of(tensor).of_a_result().attributes or {})
     return result
 
 
-def _interned(names: Names, ndim: int, known: Names) -> Names:
+def _tensor_and_names(data: Any) -> tuple[Tensor, Names | None]:
+    if isinstance(data, Tensor):
+        if not is_dynamo_compiling() and loses_metadata_if_named(data) and not is_adoptable(data):
+            raise TypeError(
+                f"cannot name a {type(data).__name__}: its own metadata would be lost. "
+                "Convert it with .as_subclass(torch.Tensor) first if you do not need that."
+            )
+        names = own_names(data)
+        return data, names if isinstance(data, NamedTensor) or any(names) else None
+    if is_data_array(data):
+        return from_array(data.values), validated(data.dims, data.ndim, known=data.dims)
+    if not isinstance(data, (np.ndarray, np.generic)):
+        raise TypeError(
+            f"named() takes a tensor or an array, not {type(data).__name__}. "
+            "Convert it with torch.as_tensor() first."
+        )
+    return from_array(np.asarray(data)), None
+
+
+def _chosen(names: tuple[Any, ...], current: Names | None, ndim: int) -> Names:
+    if len(names) == 1 and isinstance(names[0], tuple):  # Taken from other data, and so known.
+        if Ellipsis not in names[0]:
+            return validated(names[0], ndim, known=names[0])
+        names = names[0]
+    if not names and current is not None:
+        return current
+    current = blank(ndim) if current is None else current
+    return settled(with_ellipsis_filled(names, current), current, ndim)
+
+
+@functools.lru_cache(maxsize=1024)
+def _for_plain(names: tuple[Any, ...], ndim: int) -> Names:
     """Datasets name every sample alike. One shared tuple is checked once, and compares faster."""
-    try:
-        return _validated_once(names, ndim, known)
-    except TypeError:  # Unhashable.
-        return validated(names, ndim)
+    return _chosen(names, None, ndim)
 
 
-_validated_once = functools.lru_cache(maxsize=1024)(validated)
-
-
-def names_of(tensor: Tensor) -> Names:
-    """Return the names of any tensor: all ``None`` for a plain one."""
+def own_names(tensor: Tensor) -> Names:
+    """With the marks of those that give way."""
     if not isinstance(tensor, Tensor):
-        raise TypeError(f"names_of() takes a tensor, not {type(tensor).__name__}.")
+        raise TypeError(f"only a tensor has names, and this is a {type(tensor).__name__}.")
     with subclasses_disabled():
         if not is_dynamo_compiling() and native.has_names(tensor):
             return native.names(tensor)
         return operand_names(tensor)
+
+
+def names_of(tensor: Tensor) -> Names:
+    """Return the names of any tensor: all ``None`` for a plain one."""
+    return visible(own_names(tensor))
 
 
 def unnamed(batch: Any) -> Any:
@@ -99,6 +112,6 @@ def _unnamed_leaf(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     data = plain_data(value)
-    if not is_dynamo_compiling() and data is not value:
+    if not (is_dynamo_compiling() or is_exporting()) and data is not value:
         vars(data).update(outfit_of(value).of_a_result().attributes or {})
     return data

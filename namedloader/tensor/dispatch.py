@@ -8,25 +8,54 @@ module, so it keeps to plain Python.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._torch_private import (
+    PARAMETER_FLAG,
     allow_in_compiled_graphs,
+    changes_geometry,
+    is_export_faking,
+    is_fake,
     no_torch_function,
     run_while_tracing,
     subclasses_disabled,
 )
-from . import native
-from .base import HasNames, adopt, alias, as_named, operand_names
-from .names import Names, NamingError, blank, position, unified, without_repeats
+from . import exporting, native
+from .base import HasNames, adopt, alias, as_named, is_adoptable, operand_names
+from .names import Names, NamingError, blank, firm, position, unified, visible, without_repeats
 from .rules import OPERATIONS, PLAIN, Operation
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+
+
+class Native:
+    """Set by `compat.enable()`, for what native names did and we otherwise do not."""
+
+    is_imitated = False
+
+
+class Dims(NamedTuple):
+    """The positions that take the place of names among the arguments."""
+
+    args: tuple[tuple[int, object], ...]
+    kwargs: Kwargs
+
+    def applied(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        for i, dim in self.args:
+            args = (*args[:i], dim, *args[i + 1 :])
+        return args, {**kwargs, **self.kwargs} if self.kwargs else kwargs
+
+
+class Plan(NamedTuple):
+    dims: Dims | None
+    answer: Any  # The rule's.
+    names: Names | None  # Those of the one new tensor that it returns, in the usual case.
+
 
 _NUMPY_KEYWORDS = {
     "axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other",
@@ -43,9 +72,16 @@ def dispatch(cls: type[HasNames], func: Any, types: Any, args: Args, kwargs: Kwa
     with subclasses_disabled():
         if operation is None:
             return _run_without_rule(cls, func, args, kwargs)
+        if operation.is_subscript and isinstance(args[1], dict):
+            args = (args[0], _subscript(operand_names(args[0]), args[1]), *args[2:])
         if native.AVAILABLE and not is_dynamo_compiling():
             args = converted(args, lambda tensor: _from_native(cls, tensor))
-        return run(cls, operation, func, args, kwargs)
+        return run(cls, operation, func, args, kwargs, plan(operation, args, kwargs))
+
+
+def _subscript(names: Names, by_name: dict[str, object]) -> tuple[object, ...]:
+    chosen = {position(names, name): item for name, item in by_name.items()}
+    return tuple([chosen.get(i, slice(None)) for i in range(len(names))])
 
 
 _TRACED: dict[str, Operation] = {str(id(known)): known for known in OPERATIONS.values()}
@@ -63,6 +99,8 @@ def _prepare_tracing(func: Any) -> str:
     for known in classes:
         classes.extend(known.__subclasses__())
     allow_in_compiled_graphs(classes)
+    if getattr(func, "__module__", None) == "_operator":  # As strict export hands over `x * 2`.
+        func = getattr(Tensor, f"__{func.__name__.rstrip('_')}__", None)
     if func not in OPERATIONS:  # Dynamo may hand over a method without its decorator.
         func = getattr(Tensor, getattr(func, "__name__", ""), None) if is_method(func) else None
     return str(id(OPERATIONS[func])) if func in OPERATIONS else ""
@@ -72,16 +110,29 @@ def is_method(func: Any) -> bool:
     return str(getattr(func, "__qualname__", "")).startswith(("Tensor.", "TensorBase."))
 
 
-def run(cls: type[HasNames], operation: Operation, func: Any, args: Args, kwargs: Kwargs) -> Any:
+def plan(operation: Operation, args: Args, kwargs: Kwargs) -> Plan:
     """Call with subclasses disabled."""
-    if operation.dim_keywords:
-        args, kwargs = resolved(operation, args, kwargs)
-    names = infer(operation, args, kwargs)
+    dims = _dims(operation, args, kwargs) if operation.dim_keywords else None
+    if dims is not None:
+        args, kwargs = dims.applied(args, kwargs)
+    answer = infer(operation, args, kwargs)
+    is_whole = type(answer) is tuple and not (answer and answer[-1] is Ellipsis)
+    is_usual = is_whole and not operation.in_place and kwargs.get("out") is None
+    return Plan(dims, answer, without_repeats(answer) if is_usual else None)
+
+
+def run(
+    cls: type[HasNames], operation: Operation, func: Any, args: Args, kwargs: Kwargs, plan: Plan
+) -> Any:
+    """Call with subclasses disabled."""
+    if plan.dims is not None:
+        args, kwargs = plan.dims.applied(args, kwargs)
+    names = plan.answer
     out = kwargs.get("out")
     if out is not None:
-        return _run_into(out, names, func, args, kwargs)
+        return _run_into(cls, out, names, func, args, kwargs)
     if operation.in_place:
-        return _run_in_place(names, func, args, kwargs)
+        return _run_in_place(cls, names, func, args, kwargs)
     if is_dynamo_compiling():
         # Dynamo would dispatch again from within a function that is written in Python.
         plain_args, plain_kwargs = _without_names(args, kwargs)
@@ -90,17 +141,27 @@ def run(cls: type[HasNames], operation: Operation, func: Any, args: Args, kwargs
         result = func(*args, **kwargs)
     if isinstance(names, str) and names == PLAIN:
         return result
-    return named_result(cls, result, names, _tensors_in(args, kwargs))
+    return named_result(cls, result, names, tensors_in(args, kwargs))
 
 
 def resolved(operation: Operation, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """The arguments with each dimension's name replaced by its position."""
+    dims = _dims(operation, args, kwargs)
+    return (args, kwargs) if dims is None else dims.applied(args, kwargs)
+
+
+def _dims(operation: Operation, args: Args, kwargs: Kwargs) -> Dims | None:
     subject = args[0] if args else kwargs.get("input", kwargs.get("tensors"))
-    args = tuple(
-        [_positions(subject, a) if i in operation.dim_positions else a for i, a in enumerate(args)]
-    )
-    keywords = operation.dim_keywords
-    return args, {k: _positions(subject, v) if k in keywords else v for k, v in kwargs.items()}
+    places = [
+        i for i, arg in enumerate(args) if i in operation.dim_positions and mentions_name(arg)
+    ]
+    keys = [
+        k for k, value in kwargs.items() if k in operation.dim_keywords and mentions_name(value)
+    ]
+    if not (places or keys):
+        return None
+    by_place = tuple([(i, _positions(subject, args[i])) for i in places])
+    return Dims(by_place, {key: _positions(subject, kwargs[key]) for key in keys})
 
 
 def mentions_name(dim: Any) -> bool:
@@ -110,14 +171,13 @@ def mentions_name(dim: Any) -> bool:
 
 
 def _positions(subject: Any, dim: Any) -> Any:
-    if not mentions_name(dim):
-        return dim
-    names: Names = ()
-    for tensor in subject if isinstance(subject, (tuple, list)) else [subject]:
-        names = unified(names, operand_names(tensor))
-    if isinstance(dim, str):
-        return position(names, dim)
-    return tuple([position(names, item) if isinstance(item, str) else item for item in dim])
+    if not isinstance(dim, str):
+        return tuple([_positions(subject, item) if isinstance(item, str) else item for item in dim])
+    all_names = [
+        operand_names(t) for t in (subject if isinstance(subject, (tuple, list)) else [subject])
+    ]
+    holders = [names for names in all_names if dim in visible(names)]
+    return position((holders or all_names)[0], dim)
 
 
 def apply_rule(operation: Operation, args: Args, kwargs: Kwargs) -> Any:
@@ -134,7 +194,15 @@ def infer(operation: Operation, args: Args, kwargs: Kwargs) -> Any:
         return apply_rule(operation, args, kwargs)
     except NamingError:
         raise
-    except (TypeError, ValueError, LookupError, AttributeError, RuntimeError, StopIteration):
+    except (
+        TypeError,
+        ValueError,
+        LookupError,
+        AttributeError,
+        RuntimeError,
+        StopIteration,
+        ZeroDivisionError,
+    ):
         return None
 
 
@@ -160,7 +228,7 @@ def named_result(cls: type[HasNames], result: Any, names: Any, inputs: list[Tens
                 if isinstance(tensor, HasNames) and operand_names(tensor) == fitted:
                     return tensor
                 return as_named(cls, result, fitted)
-        return adopt(cls, result, fitted) if type(result) is Tensor else result
+        return adopt(cls, result, fitted) if is_adoptable(result) else result
     if isinstance(result, (tuple, list)) and not isinstance(result, torch.Size):
         items = [
             named_result(cls, item, _for_output(names, i), inputs) for i, item in enumerate(result)
@@ -169,18 +237,29 @@ def named_result(cls: type[HasNames], result: Any, names: Any, inputs: list[Tens
     return result
 
 
-def _run_in_place(names: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _run_in_place(cls: type[HasNames], names: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
     target = args[0] if args else kwargs["input"]
-    if is_dynamo_compiling() and len(_tensors_in(args, kwargs)) > 1:
+    if is_dynamo_compiling() and len(tensors_in(args, kwargs)) > 1:
         args, kwargs = _without_names(args, kwargs)  # Dynamo loses track of the target otherwise.
     result = func(*args, **kwargs)
     is_tensor = isinstance(result, Tensor)
-    if isinstance(target, HasNames):
-        target._names = _fitted(names, (result if is_tensor else target).ndim)
+    if is_tensor or isinstance(target, HasNames):
+        _name_target(cls, target, _fitted(names, (result if is_tensor else target).ndim))
     return target if is_tensor else result
 
 
-def _run_into(out: Any, names: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _name_target(cls: type[HasNames], target: Tensor, names: Names) -> None:
+    if isinstance(target, HasNames):
+        target._names = names
+    elif Native.is_imitated and any(firm(names)) and not is_dynamo_compiling():
+        if type(target) is torch.nn.Parameter:
+            vars(target)[PARAMETER_FLAG] = True
+        adopt(cls, target, names)
+
+
+def _run_into(
+    cls: type[HasNames], out: Any, names: Any, func: Any, args: Args, kwargs: Kwargs
+) -> Any:
     targets = list(out) if isinstance(out, (tuple, list)) else [out]
     for i, target in enumerate(targets):
         incoming = _for_output(names, i)
@@ -188,21 +267,25 @@ def _run_into(out: Any, names: Any, func: Any, args: Args, kwargs: Kwargs) -> An
             unified(operand_names(target), incoming)
     result = func(*args, **kwargs)
     for i, target in enumerate(targets):
-        if isinstance(target, HasNames):
-            target._names = _fitted(_for_output(names, i), target.ndim)
+        _name_target(cls, target, _fitted(_for_output(names, i), target.ndim))
     return out if isinstance(out, Tensor) else result
 
 
 def _run_without_rule(cls: type[HasNames], func: Any, args: Args, kwargs: Kwargs) -> Any:
     if kwargs.get("out") is not None:
-        return _run_into(kwargs["out"], None, func, args, kwargs)
+        return _run_into(cls, kwargs["out"], None, func, args, kwargs)
     result = func(*args, **kwargs)
     name = getattr(func, "__name__", "")
+    if not is_dynamo_compiling():
+        if is_export_faking(func) and not is_fake(args[0]):
+            exporting.watch(args[0])
+        if changes_geometry(func) and isinstance(args[0], HasNames):
+            args[0]._names = blank(args[0].ndim)
     if name == "__get__" or name == "tolist":  # Such as .shape, or .grad, which stays plain.
         return result
     # Only torch's C functions are known not to return a tensor that someone else holds.
     fresh = is_dynamo_compiling() or type(func) in (type(torch.add), type(Tensor.add))
-    return _nameless(cls, result, _tensors_in(args, kwargs), adopt if fresh else as_named)
+    return _nameless(cls, result, tensors_in(args, kwargs), adopt if fresh else as_named)
 
 
 def _nameless(cls: type[HasNames], result: Any, inputs: list[Tensor], wrap: Any) -> Any:
@@ -210,14 +293,14 @@ def _nameless(cls: type[HasNames], result: Any, inputs: list[Tensor], wrap: Any)
         for tensor in inputs:
             if result is tensor:
                 return tensor
-        return wrap(cls, result, blank(result.ndim)) if type(result) is Tensor else result
+        return wrap(cls, result, blank(result.ndim)) if is_adoptable(result) else result
     if isinstance(result, (tuple, list)) and any(isinstance(item, Tensor) for item in result):
         items = [_nameless(cls, item, inputs, wrap) for item in result]
         return type(result)(*items) if hasattr(result, "_make") else type(result)(items)
     return result
 
 
-def _tensors_in(args: Args, kwargs: Kwargs) -> list[Tensor]:
+def tensors_in(args: Args, kwargs: Kwargs) -> list[Tensor]:
     found = []
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor):

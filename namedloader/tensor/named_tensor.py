@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -11,23 +11,28 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._torch_private import PARAMETER_FLAG, subclasses_disabled
-from . import autograd, methods, native, shortcuts
+from . import autograd, methods, native, plans
 from .base import HasNames, adopt, alias, as_named, operand_names
-from .dispatch import dispatch
+from .dispatch import Native, dispatch
 from .names import (
     Name,
     Names,
     NamingError,
     all_wrapped,
     blank,
+    dispute,
     ellipsis_position,
+    firm,
     position,
     replaced,
+    settled,
     validated,
+    visible,
     with_ellipsis_filled,
     wrapped,
 )
 from .parts import transformed
+from .rules import OPERATIONS
 from .signatures import TakesNames
 
 Self = TypeVar("Self", bound="NamedTensor")
@@ -50,12 +55,17 @@ class NamedTensor(TakesNames):
     @property
     def names(self) -> Names:
         """One name for each dimension, ``None`` for an unnamed one. Can be assigned."""
-        with subclasses_disabled():
-            return operand_names(self)
+        return visible(self._own_names())
 
     @names.setter
-    def names(self, names: Names | None) -> None:
-        self._names = blank(self.ndim) if names is None else validated(names, self.ndim)
+    def names(self, names: Sequence[Name] | None) -> None:
+        self.rename_(*([None] if names is None else validated(names, self.ndim, self.names)))
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The size of each named dimension."""
+        pairs = zip(self.names, self.shape, strict=True)
+        return {name: size for name, size in pairs if name is not None}
 
     def has_names(self) -> bool:
         """Whether any dimension has a name."""
@@ -71,32 +81,42 @@ class NamedTensor(TakesNames):
 
     def rename(self: Self, /, *names: Any, **mapping: Name) -> Self:
         """A renamed view: ``rename("a", ...)``, ``rename(old="new")`` or ``rename(None)``."""
+        if self._becomes_plain(names):
+            with subclasses_disabled():
+                return alias(self)  # type: ignore[return-value]
         return self._with_names(self._renamed(names, mapping))
 
     def rename_(self: Self, /, *names: Any, **mapping: Name) -> Self:
         """:meth:`rename`, in place."""
         self._names = self._renamed(names, mapping)
+        if self._becomes_plain(names):
+            del self._names
+            is_parameter = vars(self).pop(PARAMETER_FLAG, False)
+            self.__class__ = torch.nn.Parameter if is_parameter else Tensor  # type: ignore[assignment]
         return self
 
     def refine_names(self: Self, *names: Any) -> Self:
         """A view in which unnamed dimensions get names. Existing names must be repeated."""
-        current = self.names
-        refined = validated(with_ellipsis_filled(names, current), len(current))
-        for old, new in zip(current, refined, strict=True):
+        current = self._own_names()
+        given = settled(with_ellipsis_filled(names, current), current, len(current))
+        for old, new in zip(firm(current), given, strict=True):
             if old is not None and old != new:
-                raise NamingError(
-                    f"cannot refine {current} to {refined}: {old!r} would become {new!r}. "
-                    "Use rename() to change a name, or align_to() to reorder."
+                dispute(
+                    f"cannot refine {visible(current)} to {tuple(names)}: {old!r} would become "
+                    f"{new!r}. Use rename() to change a name, or align_to() to reorder."
                 )
-        return self._with_names(refined)
+        return self._with_names(given)
 
     def align_to(self: Self, *names: Any) -> Self:
         """A view in the order of `names`. A new name or ``None`` adds a dimension of size one,
         and ``...`` stands for those not listed."""
-        current = self.names
-        at = ellipsis_position(names)
+        return self._aligned(names, ())
+
+    def _aligned(self: Self, names: tuple[Any, ...], known: Names) -> Self:
+        own = self._own_names()
+        current, at = visible(own), ellipsis_position(names)
         listed = names if at is None else replaced(names, at)
-        if None in validated(listed, len(listed)) and at is not None:
+        if None in validated(listed, len(listed), current + known) and at is not None:
             raise NamingError(f"cannot align to {names}: '...' already stands for unnamed ones.")
         rest = [i for i, name in enumerate(current) if name is None or name not in listed]
         if rest and at is None:
@@ -111,7 +131,7 @@ class NamedTensor(TakesNames):
         for i, source in enumerate(sources):
             if source is None:
                 view = view.unsqueeze(i)
-        kept = tuple([current[i] for i in rest])
+        kept = tuple([own[i] for i in rest])
         aligned: Self = view._with_names(listed[:split] + kept + listed[split:])
         return aligned
 
@@ -121,7 +141,7 @@ class NamedTensor(TakesNames):
             names = operand_names(other)
             if not is_dynamo_compiling() and native.has_names(other):
                 names = native.names(other)
-        return self.align_to(*names)
+        return self._aligned(visible(names), visible(names))
 
     def flatten(self: Self, *args: Any, **kwargs: Any) -> Self:
         """Torch's ``flatten``, also as ``flatten(["height", "width"], "pixel")`` and
@@ -143,9 +163,9 @@ class NamedTensor(TakesNames):
             result = _unflatten(self, self._position(dim), sizes)
             return result
         at = wrapped(self._position(dim), self.ndim)
-        names = replaced(self.names, at, *[name for name, _ in pairs])
+        names = replaced(self._own_names(), at, *[name for name, _ in pairs])
         result = _unflatten(self, at, [size for _, size in pairs])
-        result = result._with_names(validated(names, len(names)))
+        result = result._with_names(settled(names, self._own_names(), len(names)))
         return result
 
     def diagonal(self: Self, *args: Any, outdim: Name = None, **kwargs: Any) -> Self:
@@ -178,6 +198,23 @@ class NamedTensor(TakesNames):
         """Torch's ``pin_memory``, keeping attributes too, since a stock loader pins this way."""
         return transformed(self, lambda data: data.pin_memory(*args, **kwargs))
 
+    def set_(self: Self, *args: Any, **kwargs: Any) -> Self:
+        """Torch's ``set_``. It takes the names of a tensor that it is given whole, or none."""
+        with subclasses_disabled():
+            Tensor.set_(self, *args, **kwargs)
+            given = [*args, *kwargs.values()]
+            is_whole = len(given) == 1 and isinstance(given[0], Tensor)
+            self._names = operand_names(given[0]) if is_whole else blank(self.ndim)
+        return self
+
+    def _own_names(self) -> Names:
+        """With the marks of those that give way."""
+        with subclasses_disabled():
+            return operand_names(self)
+
+    def _becomes_plain(self, names: tuple[Any, ...]) -> bool:
+        return Native.is_imitated and names == (None,) and type(self) is NamedTensor
+
     def _position(self, dim: int | str) -> int:
         return self.axis(dim) if isinstance(dim, str) else dim
 
@@ -196,7 +233,7 @@ class NamedTensor(TakesNames):
         return dispatch(cls, getattr(Tensor, method), (cls,), args, kwargs)
 
     def _renamed(self, names: tuple[Any, ...], mapping: dict[str, Name]) -> Names:
-        current = self.names
+        current = self._own_names()
         if names and mapping:
             raise NamingError("rename takes names by position or by keyword, not both.")
         if mapping:
@@ -204,7 +241,7 @@ class NamedTensor(TakesNames):
             names = tuple([changes.get(i, name) for i, name in enumerate(current)])
         elif names == (None,):
             return blank(len(current))
-        return validated(with_ellipsis_filled(names, current), len(current))
+        return settled(with_ellipsis_filled(names, current), current, len(current))
 
     def _flatten_listed(self, dims: Any, out_dim: Name) -> Any:
         places = all_wrapped([self._position(dim) for dim in dims], self.ndim)
@@ -218,21 +255,24 @@ class NamedTensor(TakesNames):
     def _flatten_range(self, start_dim: Any, end_dim: Any, out_dim: Name) -> Any:
         start, end = all_wrapped([self._position(start_dim), self._position(end_dim)], self.ndim)
         flat = _flatten(self, start, end)
-        names = self.names[:start] + (out_dim,) + self.names[end + 1 :]
-        return flat._with_names(validated(names, len(names)))
+        own = self._own_names()
+        return flat._with_names(settled(own[:start] + (out_dim,) + own[end + 1 :], own, flat.ndim))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
             return dispatch(cls, func, types, args, kwargs or {})
-        if func is shortcuts.GET_ITEM:
-            return shortcuts.subscripted(cls, types, args)
         if func in _RUN_AS_PLAIN:
             with subclasses_disabled():
                 return func(*args, **(kwargs or {}))
-        if func in _SPECIAL:
+        operation = OPERATIONS.get(func)
+        if operation is not None:
+            result = plans.call(cls, operation, func, args, kwargs or {})
+            if result is not plans.UNUSUAL:
+                return result
+        elif func in _SPECIAL:
             return _SPECIAL[func](*args, **(kwargs or {}))
-        return shortcuts.call(cls, func, types, args, kwargs)
+        return dispatch(cls, func, types, args, kwargs or {})
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         with subclasses_disabled():
@@ -253,7 +293,7 @@ class NamedTensor(TakesNames):
             data = copy.deepcopy(Tensor.detach(self), memo)
             data.requires_grad_(self.requires_grad)
             data.grad = copy.deepcopy(self.grad, memo)
-        result = memo[id(self)] = adopt(type(self), data, self.names)
+        result = memo[id(self)] = adopt(type(self), data, self._own_names())
         vars(result).update(copy.deepcopy(vars(self), memo))
         return result
 
@@ -273,7 +313,15 @@ def _set_grad(tensor: Tensor, grad: Tensor | None) -> None:
         _SET_GRAD(tensor, alias(grad) if isinstance(grad, HasNames) else grad)
 
 
+def _equal(input: Tensor, other: Tensor) -> bool:
+    with subclasses_disabled():
+        differ = Native.is_imitated and firm(operand_names(input)) != firm(operand_names(other))
+        return not differ and torch.equal(input, other)
+
+
 _SPECIAL: dict[Any, Any] = {
+    torch.equal: _equal,
+    Tensor.equal: _equal,
     _SET_DATA: _set_data,
     _SET_GRAD: _set_grad,
     Tensor.backward: autograd.backward,

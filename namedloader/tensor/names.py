@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from .strictness import STATE
+
 Name = str | None
 Names = tuple[Name, ...]
 
@@ -15,6 +17,8 @@ YIELDING = "~"
 
 class NamingError(RuntimeError, ValueError):
     """Names are invalid, unknown or in conflict. Native names raised RuntimeError for these."""
+
+    __module__ = "namedloader"
 
 
 def occurrences(names: Sequence[Name], name: Name) -> int:
@@ -70,10 +74,29 @@ def validated(names: Sequence[Any], ndim: int, known: Sequence[Any] = ()) -> Nam
     return names
 
 
+def settled(names: Sequence[Any], current: Names, ndim: int) -> Names:
+    """`validated`, for names of which some are `current`. Those that give way do so to new ones."""
+    given = [None if name in current and name != shown(name) else name for name in names]
+    validated(given, ndim, visible(current))
+    return without_repeats(tuple(names))
+
+
 def position(names: Names, name: str) -> int:
-    if name not in names:
-        raise NamingError(f"no dimension is named {name!r}: the tensor's names are {names}.")
-    return names.index(name)
+    if name in names:
+        return names.index(name)
+    if yielding(name) not in names:
+        raise NamingError(
+            f"no dimension is named {name!r}: the tensor's names are {visible(names)}."
+        )
+    return names.index(yielding(name))
+
+
+def picks_one(part: slice) -> bool:
+    """Whether its bounds say that it has one element, as in `x[:, :1]` or `x[-1:]`."""
+    start = 0 if part.start is None else part.start
+    if part.stop is None:
+        return type(start) is int and start == -1
+    return type(start) is int and type(part.stop) is int and part.stop - start == 1
 
 
 def wrapped(dim: Any, ndim: int) -> int:
@@ -109,17 +132,35 @@ def inserted(names: Names, index: int, name: Name = None) -> Names:
 
 
 def without_repeats(names: Names) -> Names:
-    given = [name for name in names if name is not None]
+    """A name in two places stays in neither, unless it gives way in one of them."""
+    seen = visible(names)
+    given = [name for name in seen if name is not None]
     if len(set(given)) == len(given):
         return names
-    return tuple([name if occurrences(names, name) == 1 else None for name in names])
+    counts = [
+        occurrences(names if n == shown(n) else seen, n if n == shown(n) else shown(n))
+        for n in names
+    ]
+    return tuple([name if count == 1 else None for name, count in zip(names, counts, strict=True)])
 
 
-def conflict(left: Names, right: Names, reason: str) -> NamingError:
-    return NamingError(
-        f"names {left} and {right} do not broadcast: {reason}. Use align_to() or align_as() "
-        "to bring the dimensions into one order, or rename() if they mean the same."
+def dispute(text: str) -> None:
+    """Raise, unless checking is off."""
+    if STATE.mode != "off":
+        raise NamingError(f'{text} To go on without the disputed names, use checking("off").')
+
+
+def dispute_broadcast(left: Names, right: Names, reason: str) -> None:
+    dispute(
+        f"names {visible(left)} and {visible(right)} do not broadcast: {reason}. Use align_to() or "
+        "align_as() to bring the dimensions into one order, or rename() if they mean the same."
     )
+
+
+def _differ(ours: Name, theirs: Name) -> bool:
+    """Whether both are names that do not give way, and not the same one."""
+    both = firm((ours, theirs))
+    return None not in both and ours != theirs
 
 
 def unified(left: Names, right: Names) -> Names:
@@ -127,25 +168,47 @@ def unified(left: Names, right: Names) -> Names:
     if left == right:
         return left
     ndim = max(len(left), len(right))
-    result = []
     for ours, theirs in zip(widened(left, ndim), widened(right, ndim), strict=True):
-        if ours is not None and theirs is not None and ours != theirs:
-            raise conflict(left, right, f"{ours!r} meets {theirs!r}")
-        result.append(theirs if ours is None else ours)
-    return tuple(result)
+        if _differ(ours, theirs):
+            dispute_broadcast(left, right, f"{ours!r} meets {theirs!r}")
+    return agreed(left, right)
 
 
 def agreed(left: Names, right: Names) -> Names:
     """Match names from the right, leaving a dimension unnamed where they differ."""
     ndim = max(len(left), len(right))
     pairs = zip(widened(left, ndim), widened(right, ndim), strict=True)
-    return tuple([b if a is None else a if b is None or a == b else None for a, b in pairs])
+    return tuple([sole(pair)[0] for pair in pairs])
 
 
 def sole(candidates: Sequence[Name]) -> Names:
     """One dimension, which is named if the candidates that have a name agree on it."""
-    names = [name for name in candidates if name is not None]
+    names = [name for name in firm(tuple(candidates)) if name is not None]
+    names = names or [name for name in candidates if name is not None]
     return (names[0],) if names and occurrences(names, names[0]) == len(names) else blank(1)
+
+
+def require_contracted(left: Name, right: Name) -> None:
+    if STATE.mode == "strict" and _differ(left, right):
+        dispute(f"{left!r} is contracted with {right!r}. Transpose an operand, or rename() one.")
+
+
+def require_placed(what: str, given: Names, expected: Names, others: Names = ()) -> None:
+    """For an argument whose dimensions stand for `expected`, matched from the right.
+
+    A name at the wrong place, or among the `others`, is an error. One that is merely different is
+    an error only under "strict".
+    """
+    ndim = max(len(given), len(expected))
+    for name, wanted in zip(firm(widened(given, ndim)), widened(expected, ndim), strict=True):
+        if name is not None and name != shown(wanted):
+            is_misplaced = name in expected or name in others
+            if is_misplaced or (STATE.mode == "strict" and _differ(name, wanted)):
+                dispute(
+                    f"{what} has names {visible(given)}, but its dimensions stand for "
+                    f"{visible(expected)}: {name!r} is out of place. Use align_to() on it or on "
+                    "the input, or rename() if they mean the same."
+                )
 
 
 def ellipsis_position(names: Sequence[Any]) -> int | None:

@@ -16,6 +16,7 @@ from torch import Tensor
 from .._torch_private import (
     PARAMETER_FLAG,
     allow_in_compiled_graphs,
+    is_called_by_torch_save,
     needs_untyped_storage,
     no_torch_function,
     subclasses_disabled,
@@ -23,10 +24,11 @@ from .._torch_private import (
 from . import native
 from .base import is_dense
 from .named_tensor import NamedTensor
-from .names import validated
+from .names import firm, validated, visible, yielding
 from .parts import PLAIN_TYPES, Outfit, dressed, outfit_of, plain_data, transformed
 
 FORMAT_VERSION = 1
+_YIELDING_NAMES = "_yielding_names"
 
 # What `__reduce__` returns: a function, its arguments, and perhaps more.
 Reduction = tuple[Any, ...]
@@ -114,6 +116,9 @@ def reduce_tensor(tensor: Tensor, outfit: Outfit | None = None) -> Reduction:
         label, carrier = "tensor", "named" if cls is NamedTensor else cls
     else:
         label, carrier = _TYPE_LABELS[cls], None if names is None else "native"
+    if names is not None and firm(names) != names:
+        # To a reader that knows no such names, they are none.
+        names, attributes = firm(names), {**(attributes or {}), _YIELDING_NAMES: visible(names)}
     with subclasses_disabled():
         stored = (data, layout, label, carrier, names, tensor.requires_grad, attributes)
     return restore_tensor, (FORMAT_VERSION, *stored)
@@ -142,10 +147,22 @@ def restore_tensor(version: int, *contents: Any) -> Tensor:
     if requires_grad:
         data.requires_grad_()
     names = None if carrier is None else validated(names, data.ndim, known=names)
+    if names is not None and attributes and _YIELDING_NAMES in attributes:
+        attributes = dict(attributes)
+        others = validated(listed := attributes.pop(_YIELDING_NAMES), data.ndim, known=listed)
+        names = tuple(name or yielding(other) for name, other in zip(names, others, strict=True))
     return dressed(data, Outfit(cls, names, attributes))
 
 
 def _reduce_named(tensor: NamedTensor, protocol: int) -> Reduction:
+    # A loss in a checkpoint has no name to keep, and should not need this package to be read.
+    if (
+        is_called_by_torch_save()
+        and not tensor.ndim
+        and outfit_of(tensor) == Outfit(NamedTensor, ())
+    ):
+        data = detached_data(tensor).requires_grad_(tensor.requires_grad)
+        return tuple(data.__reduce_ex__(protocol))
     return reduce_tensor(tensor)
 
 

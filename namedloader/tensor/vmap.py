@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._torch_private import mapped_dimension
-from .carriers import names_of
+from .carriers import own_names
 from .named_tensor import NamedTensor
 from .names import agreed, without_repeats
 from .parts import Outfit, outfit_of, plain_data
@@ -59,12 +59,14 @@ def reduce_wrapped(tensor: Tensor, all_levels: list[int]) -> Any:
     mapped = sorted(level for level in levels if level is not None)
     own = [i for i, level in enumerate(levels) if level is None]
     # vmap hides the names of its inputs, but the tensor underneath still has them.
-    own_names = agreed(names_of(tensor), tuple(names_of(whole)[i] for i in own))
-    names = without_repeats((*(f"vmap{all_levels.index(level)}" for level in mapped), *own_names))
+    inner_names = agreed(own_names(tensor), tuple(own_names(whole)[i] for i in own))
+    names = without_repeats((*(f"vmap{all_levels.index(level)}" for level in mapped), *inner_names))
     data = plain_data(whole).permute([*map(levels.index, mapped), *own])
     inner, outer = outfit_of(tensor).of_a_result(), outfit_of(whole).of_a_result()
     attributes = (outer.attributes or {}) | (inner.attributes or {}) or None
     carriers = [outfit.cls for outfit in (inner, outer) if outfit.names is not None]
     if not (carriers or mapped):
         return reduce_tensor(data.detach(), Outfit(Tensor, None, attributes))
-    return reduce_tensor(data.detach(), Outfit([*carriers, NamedTensor][0], names, attributes))
+    return reduce_tensor(
+        data.detach(), Outfit(carriers[0] if carriers else NamedTensor, names, attributes)
+    )

@@ -38,9 +38,35 @@ def test_models_give_the_outputs_and_gradients_of_plain_batches(kind, attention)
         )
     model = transformers.AutoModel.from_config(config, attn_implementation=attention).train()
     output = assert_trains_alike(model, lambda m, x: m(**x).last_hidden_state, inputs)
-    # GPT-2 ends with a view() by sizes, which says nothing about meaning.
-    kept = {"bert": ("batch", "time", None), "vit": ("batch", None, None), "gpt2": (None,) * 3}
+    kept = {
+        "bert": ("batch", "time", None),
+        "vit": ("batch", None, None),
+        "gpt2": ("batch", "time", None),
+    }
     assert output.names == kept[kind]
+
+
+@pytest.mark.parametrize("kind", ["opt", "deberta", "deberta-v2", "llama"])
+def test_more_models_keep_their_names(kind):
+    extra = {"ffn_dim": 32, "word_embed_proj_dim": 16} if kind == "opt" else {}
+    if "deberta" in kind:
+        extra = {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=50, **SMALL, **extra)
+    model = transformers.AutoModel.from_config(config).train()
+    output = assert_trains_alike(model, lambda m, x: m(**x).last_hidden_state, text())
+    assert output.names[:2] == ("batch", "time")
+
+
+def test_patchtst_with_a_past_and_a_future():
+    config = transformers.PatchTSTConfig(
+        num_input_channels=2, context_length=8, prediction_length=4, d_model=8
+    )
+    inputs = {
+        "past_values": named(torch.randn(3, 8, 2), "batch", "past", "channel"),
+        "future_values": named(torch.randn(3, 4, 2), "batch", "future", "channel"),
+    }
+    model = transformers.PatchTSTForPrediction(config)
+    assert assert_trains_alike(model, lambda m, x: m(**x).loss, inputs).isfinite()
 
 
 def test_trainer(tmp_path, workers):

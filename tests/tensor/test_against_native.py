@@ -40,6 +40,7 @@ def outcome(step, **values):
 MORE_LENIENT = {
     "x.clone().mul_(y)": ("Name mismatch",),
     "x.masked_fill(y > 0, 1)": ("masked_fill: attempted to broadcast",),
+    "torch.cat([x, y])": ("Error when attempting to broadcast",),
     "x.sum([d, e])": ("sum(): argument 'dim'", "expected None or string"),
     **dict.fromkeys(
         ["x @ y", "torch.mm(x, y)", "torch.bmm(x, y)"],
@@ -68,6 +69,10 @@ def test_chains_give_the_same_names_and_conflicts(start, chain):
     theirs, ours = pair(start)
     for step, other, d, e in chain:
         their_y, our_y = pair(other)
+        if vars(ours)["_names"] != ours.names and not isinstance(
+            outcome(step, x=ours, y=our_y, d=d, e=e), Exception
+        ):
+            return  # A name that gives way causes no error.
         expected = outcome(step, x=theirs, y=their_y, d=d, e=e)
         result = outcome(step, x=ours, y=our_y, d=d, e=e)
         if is_a_documented_difference(step, expected):

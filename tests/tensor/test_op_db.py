@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from pathlib import Path
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -37,10 +38,11 @@ def _samples(op):
 
 
 def _keeps_a_name(op, sample):
+    """None if the sample has no name to keep, or the result no dimension for one."""
     try:
         expected = _outputs(op, sample, lambda value: value)
     except Exception:
-        return False
+        return None
     results = _outputs(op, sample, _with_names)
     if not op.name.startswith(UNINITIALIZED):
         plain = [unnamed(result) for result in results]
@@ -52,20 +54,24 @@ def _keeps_a_name(op, sample):
             assert len(vars(result)["_names"]) == result.ndim
             assert len(set(given)) == len(given)
             found = found or bool(given)
-    return found
+    can_keep = all(
+        any(torch.is_tensor(value) and value.ndim for value in values)
+        for values in (tree_leaves(sample.input), results)
+    )
+    return found if can_keep else None
 
 
-def test_every_operator_works_and_most_keep_names():
+def test_every_operator_works_and_only_the_known_ones_drop_names():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from torch.testing._internal.common_methods_invocations import op_db
 
-        failures, keepers = {}, 0
+        failures, droppers = {}, set()
         for op in op_db:
             try:
-                keepers += any([_keeps_a_name(op, sample) for sample in _samples(op)])  # noqa: C419
+                verdicts = {_keeps_a_name(op, sample) for sample in _samples(op)}
+                droppers |= {op.name} if verdicts - {None} == {False} else set()
             except Exception as error:
                 failures[op.full_name] = f"{type(error).__name__}: {error}"[:300]
-    print(f"{keepers} of {len(op_db)} operators return a name")
     assert failures == {}
-    assert keepers >= 450
+    assert droppers - set(Path(__file__).with_name("drop_names.txt").read_text().split()) == set()

@@ -47,12 +47,35 @@ CASES = """
     x[:1].squeeze() -> c h w
     x.squeeze(0) -> n c h w
     x.flatten(1, 2) -> n _ w
-    x.reshape(4, 4, 4, 4) -> _ _ _ _
-    x.view(4, -1) -> _ _
+    x.reshape(4, 4, 4, 4) -> n c h w
+    x.view(4, -1) -> n _
+    x.view(4, 4, 2, 2, -1) -> n c _ _ w
+    x.reshape(2, 8, 4, 4) -> _ _ h w
+    x.view(1, 4, 4, 16) -> _ n c _
+    x.view_as(plain) -> n c h w
+    m.reshape_as(plain[0, 0].view(8, 2)) -> _ _
+    m.reshape(2, 4, 2) -> _ _ _
+    x[:0].reshape(0, 4, 4, 4) -> _ _ _ _
+    plain[0, 0] / m.norm(dim=1, keepdim=True) -> h _
+    plain[0, 0] / m[:, :1] -> h _
+    plain[0, 0] / m[:, -1:] -> h _
+    plain[0, 0] / m.narrow(1, 2, 1) -> h _
+    plain[0, 0] / v.align_to("new", "w") -> new w
+    m.mean(1, keepdim=True) + 1 -> h w
+    m.mean(1, keepdim=True) * m.rename(w="s") -> h s
+    m.view(4, 4) + m.T -> w h
+    m.view(4, 4) + m.T.reshape(4, 4) -> _ _
+    torch.cat([m, m.rename(w="f")], 1) -> h _
+    torch.hstack([m, m.rename(w="f")]) -> h _
+    torch.vstack([m, m.rename(h="f")]) -> _ w
+    torch.linalg.matrix_power(x, 3) -> n c h w
+    m.matrix_power(-1) -> w h
+    x.clone().set_(m.clone()).rename(...) -> h w
+    torch.ops.aten.t_(m.clone()) -> _ _
     x.view(torch.int32) -> n c h w
     v.expand(4, 4) -> _ w
     m.repeat(2, 1, 1) -> _ h w
-    m.rot90() -> w h
+    m.rot90() -> h w
     x.diagonal(0, 1, 2) -> n w _
     x.unfold(2, 2, 1) -> n c h w _
     torch.cat([plain, x]) -> n c h w
@@ -119,7 +142,7 @@ def test_names_of_the_result(case):
         result = eval(expression, modules | operands())
         assert type(result) is NamedTensor
         assert [name or "_" for name in result.names] == names.split()
-    if "rename" not in expression:
+    if "rename" not in expression and "align_to" not in expression:
         assert_same(unnamed(result), eval(expression, modules | unnamed(operands())))
 
 

@@ -5,7 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 from ..base import operand_names
-from ..names import Names, agreed, blank, removed, replaced, wrapped
+from ..names import (
+    Names,
+    agreed,
+    blank,
+    removed,
+    replaced,
+    require_contracted,
+    require_placed,
+    shown,
+    sole,
+    wrapped,
+)
 from .pointwise import broadcast
 from .reductions import reduced
 from .table import rule, same
@@ -45,7 +56,9 @@ def glu(input: Any, dim: Any = -1) -> Names:
 
 @rule("F.linear")
 def linear(input: Any, weight: Any, *_: Any, **__: Any) -> Names:
-    return operand_names(input)[:-1] + operand_names(weight)[:-1]
+    names, weights = operand_names(input), operand_names(weight)
+    require_contracted(names[-1], weights[-1])
+    return names[:-1] + weights[:-1]
 
 
 @rule("F.bilinear")
@@ -95,18 +108,47 @@ def one_hot(input: Any, *_: Any, **__: Any) -> Names:
     return operand_names(input) + (None,)
 
 
+def _require_mask(what: str, mask: Any, scores: Names) -> None:
+    """`scores` ends with the names of the query's steps and of the key's."""
+    given = operand_names(mask)
+    if given:
+        # In self-attention, the steps that have lost their name are those that have kept it.
+        steps = scores[-2:]
+        is_shared = None in steps and shown(given[-1 if steps[1] is None else -2 :][0]) in steps
+        require_placed(what, given, scores[:-2] + sole(steps) * 2 if is_shared else scores)
+
+
 @rule("F.scaled_dot_product_attention")
-def attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> Names:
-    return operand_names(query)[:-1] + operand_names(value)[-1:]
+def attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *_: Any, **__: Any) -> Names:
+    queries, keys, values = operand_names(query), operand_names(key), operand_names(value)
+    require_contracted(queries[-1], keys[-1])
+    require_contracted(keys[-2], values[-2])
+    outer = queries[:-2] if len(keys) != len(queries) else _first_of(queries[:-2], keys[:-2])
+    _require_mask("the attention mask", attn_mask, outer + (queries[-2], keys[-2]))
+    return queries[:-1] + values[-1:]
+
+
+def _first_of(ours: Names, theirs: Names) -> Names:
+    return tuple([a or b for a, b in zip(ours, theirs, strict=True)])
 
 
 @rule("F.multi_head_attention_forward")
 def multi_head_attention(
-    query: Any, key: Any, *_: Any, average_attn_weights: bool = True, **__: Any
+    query: Any,
+    key: Any,
+    *_: Any,
+    key_padding_mask: Any = None,
+    attn_mask: Any = None,
+    average_attn_weights: bool = True,
+    **__: Any,
 ) -> list[Names]:
-    names = operand_names(query)
+    queries, keys = operand_names(query), operand_names(key)
+    # Learned queries are plain, and then the key knows the batch.
+    batch, steps = _first_of(queries[1:-1], keys[1:-1]), (queries[0], keys[0])
+    require_placed("key_padding_mask", operand_names(key_padding_mask), batch + keys[:1])
+    _require_mask("attn_mask", attn_mask, steps)
     heads = blank(0 if average_attn_weights else 1)
-    return [names[:-1] + (None,), names[1:-1] + heads + (names[0], operand_names(key)[0])]
+    return [queries[:1] + batch + (None,), batch + heads + steps]
 
 
 @rule("torch.lstm torch.gru torch.rnn_tanh torch.rnn_relu")
@@ -153,7 +195,10 @@ def class_loss(input: Any, target: Any, *_: Any, **__: Any) -> Names:
     names, target_names = operand_names(input), operand_names(target)
     classes = [min(1, len(names) - 1)]
     if len(target_names) == len(names):
+        require_placed("the target", target_names, names)
         target_names = removed(target_names, classes)
+    else:
+        require_placed("the target", target_names, removed(names, classes), names[classes[0] :][:1])
     return agreed(removed(names, classes), target_names)
 
 

@@ -8,7 +8,22 @@ import torch
 from torch import Tensor
 
 from ..base import operand_names
-from ..names import Names, agreed, blank, removed, replaced, unified, wrapped
+from ..names import (
+    Names,
+    agreed,
+    blank,
+    firm,
+    picks_one,
+    removed,
+    replaced,
+    require_placed,
+    shown,
+    unified,
+    visible,
+    wrapped,
+    yielding,
+)
+from ..sizes import is_one
 from .pointwise import broadcast
 from .table import rule, same, same_along
 
@@ -35,8 +50,9 @@ def _as_index(item: Any) -> Any:
     return tensor
 
 
-def _layout(names: Names, key: Any) -> tuple[list[int | None], list[Names]]:
-    """Where each dimension of `x[key]` comes from, and the names that tensor indices bring."""
+def _layout(names: Names, key: Any) -> tuple[Names, list[int | None], list[Names]]:
+    """The names as slices leave them, where each dimension of `x[key]` comes from, and the names
+    that tensor indices bring."""
     if isinstance(key, list) and not all(isinstance(item, int) for item in key):
         raise TypeError("torch may read this list as a tuple")
     items = [_as_index(item) for item in (key if isinstance(key, tuple) else (key,))]
@@ -55,6 +71,8 @@ def _layout(names: Names, key: Any) -> tuple[list[int | None], list[Names]]:
             sources.extend(range(at, at + width))
         elif isinstance(item, slice):
             sources.append(at)
+            if picks_one(item):  # Like a reduction with keepdim, it is there to be stretched.
+                names = replaced(names, at, yielding(names[at]))
         elif isinstance(item, Tensor):
             sources.append(_ADVANCED)
             own = operand_names(item)
@@ -65,7 +83,7 @@ def _layout(names: Names, key: Any) -> tuple[list[int | None], list[Names]]:
                 own = (names[at],)
             brought.append(own)
         at += width
-    return sources + list(range(at, len(names))), brought
+    return names, sources + list(range(at, len(names))), brought
 
 
 def _indexed(names: Names, sources: list[int | None], brought: list[Names]) -> Names:
@@ -83,26 +101,32 @@ def _indexed(names: Names, sources: list[int | None], brought: list[Names]) -> N
 
 @rule("__getitem__")
 def subscript(input: Any, key: Any) -> Names:
-    names = operand_names(input)
-    return _indexed(names, *_layout(names, key))
+    return _indexed(*_layout(operand_names(input), key))
 
 
-@rule("__setitem__")
+@rule("__setitem__", reads_sizes=True)
 def assignment(input: Any, key: Any, value: Any) -> Names:
     """The target's names afterwards: its unnamed dimensions take those of the value."""
     names = operand_names(input)
     if not any(operand_names(value)):
         return names
     try:
-        sources, brought = _layout(names, key)
+        sliced, sources, brought = _layout(names, key)
     except (TypeError, IndexError):
         return names
-    region = _indexed(names, sources, brought)
-    region = unified(region, operand_names(value))[-len(region) :] if region else ()
+    pairs = zip(operand_names(value), value.shape, strict=True)
+    offered = tuple(
+        [None if is_one(size) and name != shown(name) else name for name, size in pairs]
+    )
+    region = _indexed(sliced, sources, brought)
+    region = unified(region, offered)[-len(region) :] if region else ()
     if not brought:
         for source, name in zip(sources, region, strict=True):
-            if source is not None and name is not None and name not in names:
-                names = replaced(names, source, name)
+            if source is not None and name is not None and firm(names)[source] is None:
+                is_new = name not in names and (
+                    name == shown(name) or shown(name) not in visible(names)
+                )
+                names = replaced(names, source, name) if is_new else names
     return names
 
 
@@ -123,6 +147,10 @@ def index_select(input: Any, dim: Any, index: Any, **_: Any) -> Names:
 def gather(input: Any, dim: Any, index: Any, **_: Any) -> Names:
     names, own = operand_names(input), operand_names(index)
     at = wrapped(dim, len(names))
+    if len(own) == len(names) > 0:
+        # Along `dim`, the index may have a name of its own, which then replaces the input's.
+        is_its_own = own[at] not in removed(names, [at])
+        require_placed("the index", replaced(own, at, None) if is_its_own else own, names)
     return agreed(replaced(names, at, None) if own and own[at] else names, own)
 
 
@@ -147,8 +175,15 @@ def masked_scatter(input: Any, mask: Any, *_: Any, **__: Any) -> Names:
     return broadcast(input, mask)
 
 
+@rule("narrow")
+def narrow(input: Any, dim: Any, start: Any, length: Any) -> Names:
+    names = operand_names(input)
+    at = wrapped(dim, len(names))
+    return replaced(names, at, yielding(names[at])) if is_one(length) else names
+
+
 rule("""
-    narrow index_add index_copy index_fill index_reduce scatter scatter_add scatter_reduce
+    index_add index_copy index_fill index_reduce scatter scatter_add scatter_reduce
 """)(same_along)
 rule("index_put put as_strided_scatter")(same)
 

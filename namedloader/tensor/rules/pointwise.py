@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from ..base import operand_names
-from ..names import Names, conflict, occurrences, unified, widened
+from ..names import Names, dispute_broadcast, firm, occurrences, shown, unified, widened
+from ..sizes import is_one
 from .table import rule, same
 
 rule("""
@@ -55,18 +56,32 @@ rule("""
 def broadcast(*args: Any, out: Any = None, **kwargs: Any) -> Names:
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     names: Names = ()
+    disputed: list[int] = []  # Counted from the right. There are some only if checking is off.
     for tensor in tensors:
-        previous, own = names, operand_names(tensor)
+        previous, own = names, unstretched(tensor, tensors)
         names = unified(previous, own)
+        pairs = zip(firm(previous)[::-1], firm(own)[::-1], strict=False)
+        disputed += [i for i, (a, b) in enumerate(pairs) if a and b and a != b]
         if (names != own and names != previous) or len(previous) != len(own):
-            for name in own:
-                if (
-                    name is not None
-                    and occurrences(names, name) > 1
-                    and not _is_outer(name, tensors)
-                ):
-                    raise conflict(previous, own, f"{name!r} is at different positions")
-    return names
+            for name in firm(own):
+                is_repeated = name is not None and occurrences(names, name) > 1
+                if name is not None and is_repeated and not _is_outer(name, tensors):
+                    dispute_broadcast(previous, own, f"{name!r} is at different positions")
+    return tuple([None if len(names) - 1 - i in disputed else n for i, n in enumerate(names)])
+
+
+def unstretched(tensor: Tensor, tensors: list[Tensor]) -> Names:
+    """Its names, less those that give way on a dimension that broadcasting stretches."""
+    names = operand_names(tensor)
+    if firm(names) == names or any(other.is_nested for other in tensors):
+        return names
+    kept = []
+    for i, name in enumerate(names):
+        at = i - len(names)
+        sizes = [other.shape[at] for other in tensors if other.ndim >= -at]
+        is_stretched = is_one(tensor.shape[at]) and not all(is_one(size) for size in sizes)
+        kept.append(None if is_stretched and name != shown(name) else name)
+    return tuple(kept)
 
 
 def _is_outer(name: str, tensors: list[Tensor]) -> bool:

@@ -1,4 +1,4 @@
-"""Matrix products, einsum and linear algebra. As in torch, contracted names need not match."""
+"""Matrix products, einsum and linear algebra. Only "strict" wants contracted names to match."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from ..names import (
     agreed,
     all_wrapped,
     removed,
+    require_contracted,
     sole,
     unified,
     without_repeats,
@@ -22,6 +23,7 @@ from .table import rule
 
 
 def _product(left: Names, right: Names) -> Names:
+    require_contracted(left[-1], right[-2:][0])
     columns = right[-1:] if len(right) > 1 else ()
     return unified(left[:-2], right[:-2]) + left[-2:-1] + columns
 
@@ -65,16 +67,23 @@ def add_outer(input: Any, vec1: Any, vec2: Any, **_: Any) -> Names:
 @rule("inner")
 def inner(input: Any, other: Any, **_: Any) -> Names:
     left, right = operand_names(input), operand_names(other)
-    return left[:-1] + right[:-1] if left and right else left + right
+    if not (left and right):
+        return left + right
+    require_contracted(left[-1], right[-1])
+    return left[:-1] + right[:-1]
 
 
-@rule("torch.tensordot", reads_sizes=True)
+@rule("torch.tensordot")
 def tensordot(input: Any, b: Any, axes: Any = 2, **keywords: Any) -> Names:
     left, right = operand_names(input), operand_names(b)
     axes = keywords.get("dims", axes)
+    if isinstance(axes, Tensor):  # A plan cannot depend on a tensor's values.
+        raise TypeError("no rule for dimensions in a tensor")
     if isinstance(axes, int):
-        return left[: len(left) - axes] + right[axes:]
+        axes = (list(range(len(left) - axes, len(left))), list(range(axes)))
     ours, theirs = all_wrapped(axes[0], len(left)), all_wrapped(axes[1], len(right))
+    for i, j in zip(ours, theirs, strict=True):
+        require_contracted(left[i], right[j])
     return removed(left, ours) + removed(right, theirs)
 
 
@@ -91,7 +100,10 @@ def cross(input: Any, other: Any, dim: Any = None, **_: Any) -> Names:
 
 @rule("linalg.multi_dot")
 def multi_dot(tensors: Any, **_: Any) -> Names:
-    return _product(operand_names(tensors[0]), operand_names(tensors[-1]))
+    names = operand_names(tensors[0])
+    for tensor in tensors[1:]:
+        names = _product(names, operand_names(tensor))
+    return names
 
 
 @rule("torch.einsum")
@@ -114,6 +126,10 @@ def einsum(equation: str, *operands: Any) -> Names:
         output = list(sides[1])
     else:
         output = ["."] + sorted([key for key, seen in candidates.items() if len(seen) == 1])
+    for letter, seen in candidates.items():
+        for first in seen if letter not in output else []:
+            for second in seen:
+                require_contracted(first, second)
     result: Names = ()
     for letter in output:
         result += batch if letter == "." else sole(candidates[letter])
@@ -121,11 +137,11 @@ def einsum(equation: str, *operands: Any) -> Names:
 
 
 @rule("""
-    cholesky cholesky_inverse det geqrf inverse logdet matrix_exp matrix_power pinverse qr slogdet
+    cholesky cholesky_inverse det geqrf inverse logdet matrix_exp pinverse qr slogdet
     svd orgqr lu linalg.cholesky linalg.cholesky_ex linalg.cond linalg.det linalg.eig linalg.eigh
     linalg.eigvals linalg.eigvalsh linalg.householder_product linalg.inv linalg.inv_ex
     linalg.ldl_factor linalg.ldl_factor_ex linalg.lu linalg.lu_factor linalg.lu_factor_ex
-    linalg.matrix_exp linalg.matrix_power linalg.matrix_rank linalg.pinv linalg.qr linalg.slogdet
+    linalg.matrix_exp linalg.matrix_rank linalg.pinv linalg.qr linalg.slogdet
     linalg.svd linalg.svdvals torch.lu_unpack ormqr
 """)
 def per_matrix(input: Any, *_: Any, **__: Any) -> tuple[Any, ...]:
@@ -138,6 +154,13 @@ def per_matrix(input: Any, *_: Any, **__: Any) -> tuple[Any, ...]:
 def solve(input: Any, other: Any, *_: Any, **__: Any) -> tuple[Any, ...] | None:
     left, right = operand_names(input), operand_names(other)
     return agreed(left[:-2], right[:-2]) + (...,) if len(left) == len(right) else None
+
+
+@rule("matrix_power linalg.matrix_power")
+def matrix_power(input: Any, n: int, **_: Any) -> Names:
+    """The inverse maps the other way."""
+    names = operand_names(input)
+    return names if n >= 0 else names[:-2] + names[-2:][::-1]
 
 
 @rule("linalg.vander")

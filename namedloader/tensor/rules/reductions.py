@@ -7,17 +7,17 @@ from typing import Any
 from torch import Tensor
 
 from ..base import operand_names
-from ..names import Names, all_wrapped, blank, removed
+from ..names import Names, all_wrapped, blank, removed, yielding
 from .pointwise import broadcast
 from .table import rule, same, same_along
 
 
 def reduced(names: Names, dim: Any, keepdim: bool) -> Names:
+    is_all = dim is None or (isinstance(dim, (tuple, list)) and not dim)
+    places = list(range(len(names))) if is_all else all_wrapped(dim, len(names))
     if keepdim:
-        return names
-    if dim is None or (isinstance(dim, (tuple, list)) and not dim):
-        return ()
-    return removed(names, all_wrapped(dim, len(names)))
+        return tuple([yielding(name) if i in places else name for i, name in enumerate(names)])
+    return removed(names, places)
 
 
 @rule("""
@@ -33,7 +33,8 @@ def reduction(input: Any, dim: Any = None, keepdim: bool = False, **_: Any) -> N
 @rule("all any")
 def truth(input: Any, dim: Any = None, keepdim: bool = False, **_: Any) -> Names:
     # Unlike the other reductions, these read an empty list as no dimension at all.
-    return reduced(operand_names(input), dim, keepdim or dim in ((), []))
+    names = operand_names(input)
+    return names if dim in ((), []) else reduced(names, dim, keepdim)
 
 
 @rule("max min")
@@ -43,8 +44,7 @@ def extremum(input: Any, dim: Any = None, keepdim: bool = False, **kwargs: Any) 
     return reduced(operand_names(input), dim, keepdim)
 
 
-# True and 1 are equal as keys of a cache, but std(True) and std(1) differ.
-@rule("std var std_mean var_mean masked.std masked.var", reads_sizes=True)
+@rule("std var std_mean var_mean masked.std masked.var")
 def spread(
     input: Any, dim: Any = None, unbiased: Any = None, keepdim: bool = False, **_: Any
 ) -> Names:

@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..base import operand_names
-from ..names import Names, all_wrapped, blank, inserted, removed, replaced, widened, wrapped
+from ..names import (
+    Names,
+    all_wrapped,
+    blank,
+    inserted,
+    removed,
+    replaced,
+    widened,
+    wrapped,
+    yielding,
+)
+from ..sizes import is_one, is_same
 from .table import rule
 
 
@@ -60,7 +73,8 @@ def movedim(input: Any, source: Any, destination: Any) -> Names:
 
 @rule("rot90")
 def rot90(input: Any, k: int = 1, dims: Any = (0, 1)) -> Names:
-    return transpose(input, *dims) if k % 2 else operand_names(input)
+    """As after a flip, the rows are still the rows: the picture has turned within its frame."""
+    return operand_names(input)
 
 
 @rule("squeeze", reads_sizes=True)
@@ -96,22 +110,47 @@ def unflatten(input: Any, dim: Any, sizes: Any) -> Names:
     return replaced(names, wrapped(dim, len(names)), *blank(len(sizes)))
 
 
-@rule("Tensor.view", reads_sizes=True)
-def view(input: Any, *shape: Any, dtype: Any = None, **_: Any) -> Names | None:
+def reshaped(input: Tensor, sizes: Any) -> Names:
+    """A dimension keeps its name if it has the same size, and the same product of sizes before it.
+    One of size 1 does only if every size up to it is unchanged. The names give way."""
+    names, old, new = operand_names(input), list(input.shape), list(sizes)
+    if not any(names) or any(is_same(size, 0) for size in old):
+        return blank(len(new))
+    known = math.prod([size for size in new if not is_same(size, -1)])
+    new = [input.numel() // known if is_same(size, -1) else size for size in new]
+    result: list[str | None] = []
+    for j, size in enumerate(new):
+        if is_one(size):
+            is_unchanged = j < len(old) and all(is_same(old[i], new[i]) for i in range(j + 1))
+            sources = [j] if is_unchanged else []
+        else:
+            before = math.prod(new[:j])
+            sources = [i for i in range(len(old)) if is_same(old[i], size)]
+            sources = [i for i in sources if is_same(math.prod(old[:i]), before)]
+        result.append(yielding(names[sources[0]]) if sources else None)
+    return tuple(result)
+
+
+@rule("Tensor.view reshape", reads_sizes=True)
+def view(input: Any, *shape: Any, dtype: Any = None, **keywords: Any) -> Names:
     if shape and isinstance(shape[0], torch.dtype):
         dtype = shape[0]
     if dtype is None:
-        return None
+        return reshaped(input, listed(shape, keywords))
     names = operand_names(input)
     return names if dtype.itemsize == input.dtype.itemsize else names[:-1] + (None,)
 
 
 @rule("view_as reshape_as", reads_sizes=True)
-def reshape_as(input: Any, other: Any) -> Names | None:
-    return operand_names(input) if other is input else None
+def reshape_as(input: Any, other: Any) -> Names:
+    names, is_alike = operand_names(input), other.ndim == input.ndim
+    is_alike = is_alike and all(
+        is_same(a, b) for a, b in zip(other.shape, input.shape, strict=False)
+    )
+    return names if is_alike and operand_names(other) == names else reshaped(input, other.shape)
 
 
-@rule("reshape as_strided resize resize_as set")
+@rule("as_strided resize resize_as")
 def by_sizes_alone(*_: Any, **__: Any) -> None:
     """Sizes do not say which dimension is which, even where they match."""
     return None

@@ -48,8 +48,12 @@ class Operation:
         self.name = name
         self.rule = rule
         self.in_place = in_place
-        # Unless it does, the rule's answer follows from names and Python arguments alone.
+        # Unless it does, the rule's answer follows from names, Python arguments, and which
+        # dimensions have size one.
         self.reads_sizes = reads_sizes
+        self.is_subscript = name in ("__getitem__", "__setitem__")
+        # Unless it does, the values of numbers among the arguments make no difference.
+        self.reads_numbers = rule.__name__ not in ("same", "broadcast", "subscript", "assignment")
         self.dim_positions: tuple[int, ...] = ()
         self.dim_keywords: tuple[str, ...] = ()
         for i, parameter in enumerate(inspect.signature(rule).parameters.values()):
