@@ -16,7 +16,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 if "forkserver" in multiprocessing.get_all_start_methods():
-    multiprocessing.set_forkserver_preload(["torch"])
+    multiprocessing.set_forkserver_preload(
+        ["torch", "namedloader", "pytest", "hypothesis", "xarray"]
+    )
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Datasets and assertions that several test modules share. Spawned workers import it too."""
 
+import contextlib
 import copy
 import dataclasses
 import multiprocessing
@@ -8,6 +9,8 @@ import socket
 import subprocess
 import sys
 import textwrap
+import traceback
+import warnings
 from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
@@ -115,6 +118,26 @@ def first_batch(loader):
     finally:
         if loader.num_workers:
             iterator._shutdown_workers()
+
+
+def ids(batches):
+    return [batch.tolist() for batch in batches]
+
+
+def said(error):
+    """All that the user is shown of an exception."""
+    return "".join(traceback.format_exception(error))
+
+
+@contextlib.contextmanager
+def warned():
+    """The texts of the UserWarnings within the block, once it has ended."""
+    texts = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        warnings.filterwarnings("ignore", "This DataLoader will create|Named tensors and all")
+        yield texts
+    texts += [str(each.message) for each in caught if each.category is UserWarning]
 
 
 def identity(value):

@@ -83,8 +83,8 @@ class Alignment:
             if is_named and isinstance(value, (list, tuple)):
                 return torch.from_numpy(array_of_list(value))
         except (NamingError, TypeError, ValueError) as error:
-            kind = TypeError if isinstance(error, TypeError) else CollateError
-            kind = NamingError if isinstance(error, NamingError) else kind
+            kinds = (NamingError, TypeError)
+            kind: type[Exception] = next((k for k in kinds if isinstance(error, k)), CollateError)
             text = f"in {job.sample(position)}, {error}"
             if kind is not NamingError:
                 text += f" Return numbers, or pass {as_list_hint(self._path)}."

@@ -86,7 +86,7 @@ class Sizing:
         # NumPy sorts narrow integers by their digits, several times as fast.
         order = np.argsort(spare.astype(np.min_scalar_type(spare.max(initial=0))), kind="stable")
         ranked = np.maximum(sizes[order], 0 if self._adds_up else 1).astype(np.int64)
-        steps = memoryview(np.concatenate([[0], ranked.cumsum()]) if self._adds_up else ranked)
+        steps = (np.concatenate([[0], ranked.cumsum()]) if self._adds_up else ranked).data
         bounds, start, count = [0], 0, len(sizes)
         while start < count:
             if self._adds_up:

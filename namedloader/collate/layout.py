@@ -139,13 +139,13 @@ class Layout:
         if total > memory_limit() and plans[0].ragged.device.type == "cpu":
             largest = needs.index(max(needs))
             raise plans[largest].ragged.column.error(
-                f"padded to sizes {plans[largest].shape}, it brings the batch to {total:,} bytes, but "
-                f"this process may use {memory_limit():,} in all. Lower Pad's to= or multiple_of=, "
-                "or the batch size."
+                f"padded to sizes {plans[largest].shape}, it brings the batch to {total:,} bytes, "
+                f"but this process may use {memory_limit():,} in all. Lower Pad's to= or "
+                "multiple_of=, or the batch size."
             )
 
     def _extras(self, extents: dict[str, list[Extent]], sizes: dict[str, int]) -> dict[str, Tensor]:
-        made = {}
+        made: dict[str, Tensor] = {}
         for pad in self.pads:
             if pad.lengths is not None or pad.mask is not None:
                 lengths = [_agreed(dim, extents[dim]) for dim in pad.dims]

@@ -118,7 +118,7 @@ def array_of_list(value: Sequence[object]) -> Array:
     if dtype is None:
         raise ValueError("the list holds something other than numbers that a tensor can hold.")
     with np.errstate(over="ignore"):
-        result = array.astype(dtype)
+        result: Array = array.astype(dtype)
     is_kept = result == array if dtype is np.int64 else np.isinf(result) == np.isinf(array)
     if not is_kept.all():
         raise ValueError(f"the list holds a number beyond {result.dtype}.")

@@ -26,7 +26,7 @@ def _field_name(option: str, name: object) -> None:
 
 
 def _per_dimension(option: str, sizes: object, count: int, least: int) -> list[int | None]:
-    listed = list(sizes) if isinstance(sizes, (tuple, list)) else [sizes] * count
+    listed: list[Any] = list(sizes) if isinstance(sizes, (tuple, list)) else [sizes] * count
     if len(listed) != count or not all(
         size is None or (isinstance(size, numbers.Integral) and int(size) >= least)
         for size in listed

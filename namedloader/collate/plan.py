@@ -19,9 +19,10 @@ from torch import Tensor
 from .. import _torch_private as stock
 from ..errors import add_note
 from ..tensor.arrays import holds_numbers, is_data_array, is_xarray_dataset
-from ..tensor.containers import Kind, Path, keys_of, kind_of, rebuilt, undeclared_attributes
+from ..tensor.containers import Kind, Path, items_of, keys_of, kind_of, rebuilt, undeclared_attributes
 from ..tensor.parts import is_foreign
 from . import checks
+from .align import is_array
 from .arrays import Arrays
 from .cells import columns_of
 from .column import Column
@@ -70,6 +71,7 @@ class Field:
 
     def __init__(self, path: Path, specs: Specs, container: type | None = None) -> None:
         self._path, self._specs, self._container = path, specs, container
+        self.has_only_lists_beside = not path
         self._arrays = Arrays(path, specs)
         self._steps: dict[type, Step] = {}
         self._children: dict[tuple[object, ...], tuple[list[Field], dict[object, str]]] = {}
@@ -140,6 +142,14 @@ class Field:
         container = list if kind in (Kind.MAPPING, Kind.DATACLASS) else tuple
         paths = [(*self._path, key) for key in keys]
         children = [Field(*each, container) for each in zip(paths, specs, strict=True)]
+        held = dict(items_of(first, kind))
+        tell_the_count = [
+            is_array(held[key]) or isinstance(held[key], (int, float))
+            for key, child in zip(keys, children, strict=True)
+            if not child.is_list
+        ]
+        for child in children:
+            child.has_only_lists_beside = not any(tell_the_count)
         if len(self._children) >= _MOST_CHOICES:
             self._children.clear()
         planned = self._children[tuple(keys)] = children, absent
@@ -148,7 +158,7 @@ class Field:
     def _lists(self, values: Sequence[Any], job: Job, waiting: list[Column] | None) -> object:
         """Under names=, a list of numbers is an array. Any other list is a container."""
         telling = next((value for value in values if _has_items(value)), values[0])
-        if is_array_as_list(telling, self._specs):
+        if is_array_as_list(telling, self._specs) or is_array(telling):
             return self._arrays.from_lists(values, job, waiting)
         return self._containers(Kind.SEQUENCE, values, job, waiting)
 
@@ -196,12 +206,12 @@ class Field:
     def _as_list(self, values: Sequence[Any], job: Job, waiting: list[Column] | None) -> object:
         specs = self._specs._replace(as_list=None, fills=(), free=frozenset())
         if not specs.is_about_arrays and specs.other_names is None:
-            return as_entries(list(values))
+            return as_entries(list(values), self.has_only_lists_beside)
         entries = []
         for position, value in enumerate(values):
             own = dataclasses.replace(job, offset=job.offset + position)
             entries.append(Conversion(own, keeps_types=True).of(value, self._path, specs))
-        return as_entries(entries)
+        return as_entries(entries, self.has_only_lists_beside)
 
     def _by_other(
         self,

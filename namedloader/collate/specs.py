@@ -68,7 +68,7 @@ def _as_mirror(spec: object, kind: Kind, keys: Sequence[object]) -> object:
         return None
     if kind_of(spec) in (Kind.MAPPING, Kind.DATACLASS):
         return spec
-    entries = list(spec) if isinstance(spec, (list, tuple, set, frozenset)) else [spec]
+    entries: list[Any] = list(spec) if isinstance(spec, (list, tuple, set, frozenset)) else [spec]
     if any(e is None or isinstance(e, bool) or kind_of(e) is not None for e in entries):
         return spec
     places = range(-len(keys), len(keys)) if kind in (Kind.SEQUENCE, Kind.NAMEDTUPLE) else ()

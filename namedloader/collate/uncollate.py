@@ -29,8 +29,11 @@ class Entries(list[object]):
 torch.serialization.add_safe_globals([Entries])
 
 
-def as_entries(entries: list[object]) -> list[object]:
-    return Entries(entries) if _may_hold_fields(entries, len(entries), None) else entries
+def as_entries(entries: list[object], is_alone: bool = False) -> list[object]:
+    """:param is_alone: whether no stacked field will tell the number of samples."""
+    counts = {len(entries), *itertools.islice(_sizes_in(entries), is_alone)}
+    is_doubtful = any(_may_hold_fields(entries, count, None) for count in counts)
+    return Entries(entries) if is_doubtful else entries
 
 
 def _may_hold_fields(value: object, count: int, marks: set[str | None] | None) -> bool:
@@ -226,12 +229,14 @@ class _Splitter:
 
 def _sizes_in(value: object) -> Iterator[int]:
     """Every size that could be the number of samples, the likeliest first."""
-    if isinstance(value, (Tensor, np.ndarray)):
+    if type(value) is Entries:
+        yield len(value)
+    elif isinstance(value, (Tensor, np.ndarray)):
         yield from value.shape[:1]
     elif (kind := kind_of(value)) is not None:
-        if type(value) is not Entries:
-            for _, item in items_of(value, kind):
-                yield from _sizes_in(item)
+        items = [item for _, item in items_of(value, kind)]
+        for item in sorted(items, key=lambda item: not isinstance(item, (Tensor, Entries))):
+            yield from _sizes_in(item)
         if isinstance(value, (list, tuple)):
             yield len(value)
 

@@ -44,6 +44,8 @@ _STALL_SECONDS = 60.0
 
 
 class Batches(HookedIterator[DataLoader[Any]]):
+    _schedule: Schedule
+
     def __init__(self, loader: DataLoader[Any], settings: Settings, run: Run) -> None:
         self._settings, self._run = settings, run
         self._mover = None if settings.target is None else Mover(settings.target)

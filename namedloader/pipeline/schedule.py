@@ -217,8 +217,8 @@ class Schedule:
                 return None
             self._stream_tasks += 1
             task = Task(self._stream_tasks, None, None)
-            slot = self.open[task.number] = Slot(task, self._worker_for(task), self._bookmark, None)
-            return slot
+            self.open[task.number] = Slot(task, self._worker_for(task), self._bookmark, None)
+            return self.open[task.number]
         while not self._is_exhausted:
             if self._is_drawing:
                 self._sampling.recover(self._bookmark)

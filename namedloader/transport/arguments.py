@@ -7,7 +7,6 @@ whatever a notebook or `python -c` defined go by value, through cloudpickle.
 from __future__ import annotations
 
 import copyreg
-import functools
 import io
 import os
 import pickle
@@ -64,11 +63,10 @@ def _workers_import_main() -> bool:
 
 
 def _is_found_by_name(definition: type | types.FunctionType) -> bool:
-    module = sys.modules.get(definition.__module__)
-    path = definition.__qualname__.split(".")
-    return (
-        functools.reduce(lambda found, key: getattr(found, key, None), path, module) is definition
-    )
+    found: object = sys.modules.get(definition.__module__)
+    for key in definition.__qualname__.split("."):
+        found = getattr(found, key, None)
+    return found is definition
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -55,7 +55,8 @@ class SentFailure(NamedTuple):
         for pickled in [self.whole, *self.classes]:
             try:
                 found = pickle.loads(pickled or b"")
-                error = found.__new__(found, *args) if isinstance(found, type) else found
+                is_class = isinstance(found, type)
+                error: BaseException = found.__new__(found, *args) if is_class else found
                 error.args = args
                 vars(error).pop("__notes__", None)  # The report has them.
                 for key, value in self.fields.items():

@@ -69,16 +69,16 @@ class Link:
     def receive(self, pins: bool) -> Received:
         """The oldest of the channel's messages."""
         data, descriptors = self.channel.messages.popleft()
-        (body, *rest), header, self._unlent, created, evicted = Reply.decoded(data)
+        packet, header, self._unlent, created, evicted = Reply.decoded(data)
         blocks = self._blocks
         try:
             for block in evicted:
                 blocks.mappings.pop(block, None)
             if created:
                 blocks.open(created, descriptors)
-            if isinstance(body, int):
-                body = self._bytes_of(body, blocks.mappings[body].size)
-            value = unpack(body, *rest, layouts=self._layouts, borrow=self._borrow, pins=pins)
+            held = packet.body
+            body = self._bytes_of(held, packet.end) if isinstance(held, int) else held
+            value = unpack(body, *packet[1:], layouts=self._layouts, borrow=self._borrow, pins=pins)
         except Exception as error:
             if is_interruption(error):
                 raise

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Collection
 from typing import NamedTuple
 
+from ..errors import is_interruption
 from .memory import Mapping, Source, Window, shortage
 
 # Beyond those in flight. A user who keeps more gets copies, so that workers never run dry.
@@ -84,6 +85,8 @@ class WorkerBlocks:
             try:
                 self.mappings[block] = self.source.open(block, size, descriptor)
             except OSError as error:
+                if is_interruption(error):
+                    raise
                 failure = shortage(size, error)
             finally:
                 if descriptor is not None:

@@ -75,7 +75,7 @@ class _Packer(pickle.Pickler):
 
     def _add_bytes(self, owner: UntypedStorage | Array, address: int) -> int:
         nbytes = owner.nbytes() if isinstance(owner, UntypedStorage) else owner.nbytes
-        form = form_of(Outfit(), False, torch.uint8, (nbytes,), (1,))
+        form = form_of(Tensor, None, False, torch.uint8, (nbytes,), (1,))
         self.pieces.append(Piece(id(owner), address, len(self.pieces), form, owner))
         return len(self.pieces) - 1
 
@@ -101,8 +101,7 @@ class _Packer(pickle.Pickler):
         if is_lazy(data) or start % dtype.itemsize:
             data = detached_data(data).clone()
             storage, start = data.untyped_storage(), data.data_ptr()
-        bare = outfit._replace(attributes=None) if outfit.attributes else outfit
-        form = form_of(bare, requires_grad, dtype, data.shape, Tensor.stride(data))
+        form = form_of(*outfit[:2], requires_grad, dtype, data.shape, Tensor.stride(data))
         call = unpacking.tensor, (len(self.pieces),)
         self.pieces.append(Piece(id(storage), start, len(self.pieces), form, data))
         # As state, attributes may refer back to the tensor.

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..tensor.names import Names
 from ..tensor.parts import Outfit
 
 # Views that leave gaps keep their strides unless the gaps are both large and most of the span.
@@ -40,7 +41,8 @@ class Form:
 
 @functools.lru_cache(maxsize=4096)
 def form_of(
-    outfit: Outfit,
+    cls: type[Tensor],
+    names: Names | None,
     requires_grad: bool,
     dtype: torch.dtype,
     shape: tuple[int, ...],
@@ -51,7 +53,7 @@ def form_of(
     last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     span = 0 if 0 in shape else (last + 1) * dtype.itemsize
     kept = None if is_usual and span else strides
-    return Form(outfit, requires_grad, dtype, tuple(shape), kept, span)
+    return Form(Outfit(cls, names), requires_grad, dtype, tuple(shape), kept, span)
 
 
 class Piece(NamedTuple):
@@ -142,5 +144,5 @@ def _compacted(piece: Piece) -> Piece:
         return piece
     distinct = Tensor.detach(piece.owner).as_strided(_distinct_shape(form), form.strides)
     copy = distinct.clone().expand(form.shape)
-    compact = form_of(form.outfit, form.requires_grad, form.dtype, form.shape, copy.stride())
+    compact = form_of(*form.outfit[:2], form.requires_grad, form.dtype, form.shape, copy.stride())
     return Piece(id(copy.untyped_storage()), copy.data_ptr(), piece.number, compact, copy)

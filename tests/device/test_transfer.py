@@ -1,13 +1,17 @@
 import multiprocessing
 import types
+from unittest import mock
 
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
 
-from namedloader import NamedDataLoader, NamedTensor, describe, named
+from interrupts import interrupted_epochs
+from namedloader import NamedDataLoader, NamedTensor, describe, named, named_collate
 from namedloader.device import transfer
+from namedloader.tensor import containers
+from namedloader.transport import unpacking
 from support import CARRIERS, Calls, Pictures, assert_pictures, assert_same, filled, identity
 
 
@@ -195,3 +199,72 @@ def test_a_device_that_does_not_exist_starts_no_worker(device, monkeypatch):
     monkeypatch.delattr("os.fork")
     with pytest.raises(RuntimeError, match=f"device={device!r}"):
         iter(NamedDataLoader([1], num_workers=1, device=device))
+
+
+def test_a_device_that_a_framework_chose_goes_before_the_rank(accelerator, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    with torch.accelerator.device_index(accelerator.index):
+        assert NamedDataLoader([1], device="auto").target_device == accelerator
+
+
+def test_one_stream_serves_every_epoch_and_loader(fake, workers):
+    for _ in range(3):
+        list(NamedDataLoader(Calls(filled, 2), num_workers=workers, device="fake:1"))
+    assert len({entry.stream for entry in fake.take_log("h2d_async")}) == 1
+
+
+def test_workers_outlive_the_last_batch(accelerator):
+    batches = iter(NamedDataLoader(Calls(filled, 3), num_workers=2, device=accelerator))
+    for _ in range(3):
+        next(batches)
+    assert [worker.is_alive() for worker in batches._workers] == [True, True]
+
+
+def test_a_batch_does_not_wait_for_the_next(accelerator):
+    go = multiprocessing.Event()
+    dataset = Calls(lambda i: (i and go.wait(60), filled(i))[1], 2)
+    options = {"num_workers": 2, "prefetch_factor": 1, "device": accelerator}
+    batches = iter(NamedDataLoader(dataset, **options))
+    assert values([next(batches)]) == [0]
+    go.set()
+    assert values(batches) == [1]
+
+
+@pytest.mark.parametrize("method", ["process", "thread"])
+def test_resuming_after_a_batch_was_copied_ahead(accelerator, method):
+    def make():
+        options = {"num_workers": 2, "worker_method": method, "device": accelerator}
+        return NamedDataLoader(Calls(filled, 6), **options)
+
+    loader, later = make(), make()
+    batches = iter(loader)
+    first = [next(batches), next(batches)]
+    later.load_state_dict(loader.state_dict())
+    assert values([*first, *later]) == list(range(6))
+
+
+def test_no_interrupt_loses_a_batch(accelerator):
+    loader = NamedDataLoader(Calls(filled, 4), num_workers=1, device=accelerator)
+    for batches in interrupted_epochs(loader, KeyboardInterrupt, step=5):
+        assert values(batches) == [0, 1, 2, 3]
+
+
+def test_a_small_field_is_copied_straight_to_pinned_memory(fake):
+    with mock.patch.object(unpacking, "tensor_over", side_effect=AssertionError):
+        (batch,) = NamedDataLoader([torch.ones(3)], num_workers=1, pin_memory=True)
+    assert (batch.is_pinned(), batch.tolist(), len(fake.take_log("pin"))) == (True, [[1] * 3], 1)
+
+
+def test_a_list_of_numbers_is_not_walked(accelerator):
+    lists = [list(range(512))] * 32
+    with mock.patch.object(containers, "kind_of", wraps=containers.kind_of) as walked:
+        (batch,) = NamedDataLoader(lists, 32, collate_fn=identity, device=accelerator)
+    assert batch == lists
+    assert walked.call_count < 200
+
+
+def test_mps_is_told_which_field_is_float64():
+    mover = transfer.Mover(torch.device("mps"))
+    batch = named_collate([{"weight": 0.5}])
+    with pytest.raises(TypeError, match=r"batch\['weight'\] is torch.float64.*float32"):
+        mover.finish(mover.start(batch))

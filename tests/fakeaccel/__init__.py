@@ -24,7 +24,7 @@ _OLDEST_TORCH = "2.12"
 
 
 class Entry(NamedTuple):
-    what: str  # pin, host_alloc, set_device, h2d_async, h2d_sync or d2h
+    what: str  # pin, host_alloc, set_device, destroy_event, h2d_async, h2d_sync or d2h
     device: int
     stream: int
     nbytes: int

@@ -130,7 +130,11 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void synchronizeEvent(void* e) const override {
     if (e) run_to(*static_cast<Mark*>(e));
   }
-  void destroyEvent(void* e, DeviceIndex) const noexcept override { delete static_cast<Mark*>(e); }
+  // On CUDA this sets the event's device and then the current one, which makes a context there.
+  void destroyEvent(void* e, DeviceIndex) const noexcept override {
+    if (e) note("destroy_event", 0);
+    delete static_cast<Mark*>(e);
+  }
   bool queryStream(const Stream& s) const override { return reached(mark(s.id())); }
   void synchronizeStream(const Stream& s) const override { run_to(mark(s.id())); }
   void synchronizeDevice(DeviceIndex d) const override {  // side streams first: exposes early reuse

@@ -1,7 +1,9 @@
 """A failure in a worker reaches the loop as an exception."""
 
+import json
 import os
 import signal
+import subprocess
 import sys
 import threading
 
@@ -9,7 +11,7 @@ import pytest
 import torch
 
 from namedloader import Check, NamedDataLoader
-from support import Calls, filled, identity
+from support import Calls, filled, identity, said
 
 pytestmark = pytest.mark.usefixtures("source")
 
@@ -121,3 +123,33 @@ def test_a_worker_killed_while_it_fills_a_block():
     loader = NamedDataLoader([(filled(0), 1)], num_workers=1, check=(None, Check(test=die)))
     with pytest.raises(RuntimeError, match="DataLoader worker"):
         list(loader)
+
+
+class Fussy(Exception):
+    def __init__(self, path, *, code):
+        super().__init__(f"{path} failed with {code}")
+        self.path, self.code, self.lock = path, code, threading.Lock()
+
+
+@pytest.mark.parametrize(
+    ("make", "fields"),
+    [
+        (lambda: subprocess.CalledProcessError(3, ["ffmpeg"], b"out"), "returncode cmd output"),
+        (lambda: FileNotFoundError(2, "No such file", "a.png"), "errno strerror filename args"),
+        (lambda: UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"), "object start reason"),
+        (lambda: json.JSONDecodeError("bad", "{", 1), "msg doc pos args"),
+        (lambda: KeyError("label"), "args"),
+        (lambda: Fussy("a.png", code=7), "path code args"),
+    ],
+)
+def test_an_exception_keeps_its_type_and_fields(make, fields):
+    def read_scan(index):
+        raise make()
+
+    with pytest.raises(Exception) as caught:
+        list(loader_of(read_scan))
+    error, expected = caught.value, make()
+    assert type(error) is type(expected)
+    for field in fields.split():
+        assert getattr(error, field) == getattr(expected, field)
+    assert "in read_scan" in said(error)

@@ -224,3 +224,27 @@ def test_epochs_leak_nothing(persistent):
         counts.append((len(mapped_blocks()), len(os.listdir("/proc/self/fd"))))
     assert max(blocks for blocks, _ in counts) <= 8
     assert counts[-1][1] <= counts[0][1]
+
+
+ARRIVALS = {
+    "small": lambda i: torch.full((1000,), i),
+    "lent, and then copied": lambda i: torch.full((LARGE,), i),
+    "bfloat16, seen as integers": lambda i: torch.full((1000,), i).short().view(torch.bfloat16),
+    "strided": lambda i: torch.full((40, 30), i).T,
+    "with an attribute": lambda i: tagged(torch.full((1000,), i)),
+}
+
+
+def tagged(tensor):
+    tensor.unit = "mm"
+    return tensor
+
+
+@pytest.mark.parametrize("way", ARRIVALS)
+def test_an_array_outlasts_its_batch_going_on_a_queue(way):
+    queue, kept = multiprocessing.SimpleQueue(), []
+    for batch in NamedDataLoader(Calls(ARRIVALS[way], 30), None, num_workers=1):
+        kept.append((batch.view(torch.int16) if batch.is_floating_point() else batch).numpy())
+        queue.put(batch)
+        queue.get()
+    assert [np.unique(array).tolist() for array in kept] == [[i] for i in range(30)]

@@ -1,0 +1,90 @@
+import pytest
+import torch
+from torch.utils.data import IterableDataset, Subset
+
+from namedloader import Check, CollateError, NamedDataLoader
+from support import Calls, ids, said, warned
+
+
+def sample(index):
+    if index == 1:
+        raise OSError("corrupt")
+    return {2: None, 6: -1}.get(index, index)
+
+
+class Together(Calls):
+    def __getitems__(self, indices):
+        return [self.function(index) for index in indices]
+
+
+@pytest.fixture(params=[(0, "process"), (2, "process"), (2, "thread")], ids=str)
+def options(request):
+    return dict(zip(("num_workers", "worker_method"), request.param, strict=True))
+
+
+@pytest.mark.parametrize(
+    "dataset", [Calls(sample, 8), Together(sample, 8), Subset(Together(sample, 9), range(8))]
+)
+def test_bad_samples_are_left_out_and_reported(dataset, options):
+    loader = NamedDataLoader(dataset, 4, check=Check(low=0), max_skipped=3, **options)
+    for _ in range(2):  # The allowance is for each epoch.
+        with warned() as texts:
+            assert ids(loader) == [[0, 3], [4, 5, 7]]
+        assert [text.split(" is skipped")[0] for text in texts] == [
+            f"sample {i}" for i in (1, 2, 6)
+        ]
+        found = [(index, type(error)) for index, error in loader.stats().skipped]
+        assert found == [(1, OSError), (2, CollateError), (6, CollateError)]
+
+
+@pytest.mark.filterwarnings("ignore:sample .* is skipped")
+def test_one_too_many_raises_its_own_error(options):
+    loader = NamedDataLoader(Calls(sample, 8), sampler=[2, 0, 1], max_skipped=1, **options)
+    with pytest.raises(OSError, match="corrupt") as error:
+        list(loader)
+    assert "index 1." in said(error.value)
+    assert "max_skipped=1" in said(error.value)
+
+
+@pytest.mark.filterwarnings("ignore:sample .* is skipped")
+def test_a_batch_with_nothing_left(options, monkeypatch):
+    loader = NamedDataLoader(
+        Calls(sample, 4), batch_sampler=[[1, 2], [3]], max_skipped=2, **options
+    )
+    assert (ids(loader), loader.stats().batches) == ([[3]], 1)
+    monkeypatch.setenv("RANK", "0"), monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(RuntimeError, match=r"out of step.*\[1, 2\]"):
+        list(loader)
+
+
+@pytest.mark.filterwarnings("ignore:sample .* is skipped")
+def test_the_count_survives_a_resume():
+    loader, later = (NamedDataLoader(Calls(sample, 4), 2, max_skipped=1) for _ in range(2))
+    next(iter(loader))
+    later.load_state_dict(loader.state_dict())
+    with pytest.raises(CollateError, match="sample 2 is None"):
+        list(later)
+
+
+def test_samples_that_only_disagree_are_not_skipped():
+    with pytest.raises(CollateError, match="size 2 in sample 1"):
+        list(NamedDataLoader([torch.ones(1), torch.ones(2)], 2, max_skipped=9))
+
+
+class Stream(IterableDataset):
+    def __init__(self, is_generator):
+        self.is_generator = is_generator
+
+    def __iter__(self):
+        return (sample(i) for i in range(5)) if self.is_generator else map(sample, range(5))
+
+
+@pytest.mark.filterwarnings("ignore:sample .* is skipped")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_skips_only_what_it_can_go_on_from(workers):
+    assert ids(NamedDataLoader(Stream(False), 4, num_workers=workers, max_skipped=2)) == [
+        [0, 3],
+        [4],
+    ]
+    with pytest.raises(OSError, match="corrupt"):
+        list(NamedDataLoader(Stream(True), 4, num_workers=workers, max_skipped=2))
