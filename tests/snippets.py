@@ -2,6 +2,7 @@
 
 import doctest
 import re
+import subprocess
 import sys
 import textwrap
 from pathlib import Path
@@ -17,7 +18,8 @@ def blocks(page, *languages):
 
 def run(page):
     for source in blocks(page, "python"):
-        exec(source, {})
+        Path("snippet.py").write_text(source)
+        subprocess.run([sys.executable, "snippet.py"], check=True, stdout=subprocess.DEVNULL)
     sessions = "\n\n".join(blocks(page, "pycon"))
     test = doctest.DocTestParser().get_doctest(sessions, {}, page, page, 0)
     return doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(test).failed

@@ -1,4 +1,4 @@
-"""Every snippet runs: most here, one page in `frameworks`, and the README's setup in `install`."""
+"""Every snippet runs: most here, two pages in `frameworks`, and the README's setup in `install`."""
 
 import os
 import subprocess
@@ -27,7 +27,9 @@ def start_shell(command, **variables):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in WITH_PYTHON if page.stem != "frameworks"], ids=lambda page: page.stem
+    "page",
+    [page for page in WITH_PYTHON if page.stem not in ("frameworks", "recipes")],
+    ids=lambda page: page.stem,
 )
 def test_python_snippets(page, tmp_path):
     assert run_python(snippets.__file__, page, cwd=tmp_path) == "0 failures\n"
@@ -46,6 +48,7 @@ def test_ci_runs_the_readme_test_command():
     assert snippets.blocks(ROOT / "README.rst", "sh")[1] in (ROOT / ".ci" / "run").read_text()
 
 
+@pytest.mark.slow
 def test_the_command_for_two_machines_on_loopback():
     (command,) = snippets.blocks(DOCS / "frameworks.rst", "sh")
     shared = {"DEVICES": "1", "FIRST_MACHINE": "127.0.0.1", "PORT": str(free_port())}
@@ -59,11 +62,11 @@ def test_the_command_for_two_machines_on_loopback():
     assert outputs[0].count("each sample once: True") == 3
 
 
+@pytest.mark.slow
 def test_the_benchmark_command_in_brief(tmp_path):
     (command,) = snippets.blocks(DOCS / "performance.rst", "sh")
-    brief = (
-        f"loader padding device --workloads tokens --rounds 1 --seconds 0 --chart {tmp_path}/c.png"
-    )
+    brief = "loader everyday padding device --workloads tokens padded --rounds 1 --seconds 0"
+    brief += f" --chart {tmp_path}/c.png"
     output = start_shell(f"{command} {brief}").communicate()[0]
     assert "Batches a second, over stock's" in output
     assert "Onto the device" in output or "a second onto" in output

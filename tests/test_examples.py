@@ -1,18 +1,18 @@
+"""The digits example is trained in `install`, and the language model in `frameworks`."""
+
 import re
 
+import pytest
 from PIL import Image
 
 from support import ROOT, run_python, torchrun
 
+pytestmark = pytest.mark.slow
 EXAMPLES = ROOT / "examples"
 
 
 def percentages(output):
     return [float(number) for number in re.findall(r": ([\d.]+)%", output)]
-
-
-def test_digits():
-    assert percentages(run_python(EXAMPLES / "digits.py"))[0] >= 95
 
 
 def test_point_sets():

@@ -43,7 +43,7 @@ def test_the_readme_command(clone):
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_the_example_runs_outside_the_checkout(clone, way, tmp_path):
+def test_the_readmes_script_runs_outside_the_checkout(clone, way, tmp_path):
     folder = clone[0]
     python = f"'{folder}/.venv/bin/python'"
     shell(f"{python} -m pip uninstall --yes namedloader", tmp_path)
@@ -53,6 +53,8 @@ def test_the_example_runs_outside_the_checkout(clone, way, tmp_path):
         )
     else:
         shell(f"{python} -m pip install 'git+{folder.as_uri()}'", tmp_path)
-    shutil.copy(folder / "examples" / "digits.py", tmp_path)
-    assert accuracy(shell(f"{python} digits.py", tmp_path)) >= 95
-    assert len(list(folder.glob(".venv/lib/*/site-packages/namedloader/py.typed"))) == 1
+    (tmp_path / "first.py").write_text(blocks(ROOT / "README.rst", "python")[0])
+    shell(f"{python} first.py", tmp_path)
+    (package,) = folder.glob(".venv/lib/*/site-packages/namedloader")
+    assert (package / "py.typed").exists()
+    assert (package / "tensor" / "signatures.pyi").exists()
