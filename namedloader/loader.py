@@ -177,6 +177,7 @@ class NamedDataLoader(HookedLoader[T]):
             raise AssertionError("prefetch_factor must be greater than 0.")
         settings = Settings.of(self, self.__options)
         settings.choose_devices(self, self.target_device)
+        state.resume_for_lightning(self, self.__run, settings)
         return Batches(self, settings, self.__run)
 
 

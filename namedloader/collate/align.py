@@ -175,7 +175,7 @@ class Alignment:
             )
         for place in range(ndim):
             offers = {own[i][order[place]] for i, order in orders.items()} - {None}
-            if len(offers) == 1 and shown(*offers) not in (batch_dim, *visible(names)):
+            if len(offers) == 1 and shown(*offers) not in (None, batch_dim, *visible(names)):
                 names = _completed(names, [*blank(place), *offers, *blank(ndim - place - 1)])
         self._warn_of_transpositions(orders, names)
         self._turn(orders, shapeless, visible(names))

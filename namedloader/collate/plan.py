@@ -19,7 +19,15 @@ from torch import Tensor
 from .. import _torch_private as stock
 from ..errors import add_note
 from ..tensor.arrays import holds_numbers, is_data_array, is_xarray_dataset
-from ..tensor.containers import Kind, Path, items_of, keys_of, kind_of, rebuilt, undeclared_attributes
+from ..tensor.containers import (
+    Kind,
+    Path,
+    items_of,
+    keys_of,
+    kind_of,
+    rebuilt,
+    undeclared_attributes,
+)
 from ..tensor.parts import is_foreign
 from . import checks
 from .align import is_array

@@ -7,6 +7,7 @@ they were at the start. Then it takes, and drops, the batches that the state doe
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import pickle
 import sys
@@ -14,6 +15,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from types import WrapperDescriptorType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..errors import is_interruption
@@ -90,6 +92,12 @@ def _keeps_loaded_state(source: object) -> bool:
     return isinstance(source, getattr(datasets, "IterableDataset", ()))
 
 
+def _unrestarting(iterator: Iterator[T]) -> Iterator[T]:
+    """Safe to loop over. An `__iter__` written in Python may start again, as Lightning's does."""
+    is_built_in = isinstance(getattr(type(iterator), "__iter__", None), WrapperDescriptorType)
+    return iterator if is_built_in else map(next, itertools.repeat(iterator))
+
+
 class Cursor(Generic[T]):
     """One epoch of `source`.
 
@@ -155,7 +163,7 @@ class Cursor(Generic[T]):
     def _refill(self) -> None:
         if not (self._waiting or self._has_ended):
             iterator = self._iterate() if self._iterator is None else self._iterator
-            batches, self._has_ended = self._cut(iterator)
+            batches, self._has_ended = self._cut(_unrestarting(iterator))
             self._waiting.extend(batches)
             if self._has_loaded:
                 self._has_loaded = False
@@ -219,7 +227,7 @@ class Cursor(Generic[T]):
             iterator = iter(self._source)
             load_own_state(None if lap else mark.state, "iterator", iterator)
             if mark.laps_ended:
-                deque(iterator, maxlen=0)
+                deque(_unrestarting(iterator), maxlen=0)
             elif is_sampler:  # Many use up a loaded state only as they yield their first index.
                 next(iterator, None)
         self._dials.write(theirs)

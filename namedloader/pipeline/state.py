@@ -6,13 +6,12 @@ This is stored data. A change needs a new STATE_VERSION, and the old ones must s
 from __future__ import annotations
 
 import pickle
-import sys
-import traceback
 from collections.abc import Mapping, Sized
 from typing import Any
 
 from torch.utils.data import DistributedSampler
 
+from . import lightning
 from .chance import Readings, Role
 from .cursor import Bookmark, Chance
 from .position import Opening, Position, Resumption, Run
@@ -22,8 +21,6 @@ from .settings import Settings
 STATE_VERSION = 1
 
 State = dict[str, Any]
-
-_LIGHTNING_LOOPS = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 
 
 def state_of(run: Run, settings: Settings) -> State:
@@ -56,7 +53,7 @@ def _present_position(run: Run, settings: Settings) -> Position:
     dials = sampler_dials(settings)
     with run.stand_in.in_use():
         readings = dials.read(Role.GLOBAL, Role.GENERATOR, Role.EPOCH)
-    trainer = _lightning_trainer()
+    trainer = lightning.saving_trainer()
     if trainer is not None and run.progress is not None:
         # Lightning counts batches itself. It never asks past the last one, and after a resume it
         # calls iter() before set_epoch(). Where there is no length, it is one batch ahead.
@@ -82,16 +79,6 @@ def moving_counters(position: Position, counters: Readings) -> Readings:
     """Those that the sampler changed as the epoch of `position` began."""
     noted = [name for readings in position.sampler.chance or () for name in readings]
     return {name: counters[name] for name in noted if name in counters}
-
-
-def _lightning_trainer() -> Any:
-    """The Trainer that is asking for the state, if one is."""
-    if any(name in sys.modules for name in _LIGHTNING_LOOPS):
-        for frame, _ in traceback.walk_stack(sys._getframe()):
-            is_saving = frame.f_code.co_name == "on_save_checkpoint"
-            if is_saving and frame.f_globals.get("__name__") in _LIGHTNING_LOOPS:
-                return frame.f_locals["self"].trainer
-    return None
 
 
 def _length(value: object) -> int | None:
@@ -160,6 +147,15 @@ def resumption_of(state: Mapping[str, Any], settings: Settings) -> Resumption:
         raise ValueError(
             f"this loader state is incomplete ({error!r}). Pass all that state_dict() returned."
         ) from error
+
+
+def resume_for_lightning(loader: object, run: Run, settings: Settings) -> None:
+    withheld = lightning.withheld_state(loader)
+    if withheld is not None and run.resumption is None:
+        try:
+            run.resumption = resumption_of(withheld, settings)
+        except ValueError as error:  # Between epochs, Lightning lets a program change its loader.
+            run.warn_once("unfit state", f"the loader starts afresh, since {error}")
 
 
 def _require_fit(state: Mapping[str, Any], settings: Settings) -> None:

@@ -26,6 +26,7 @@ from .._torch_private import (
 )
 from . import exporting, native
 from .base import HasNames, adopt, alias, as_named, is_adoptable, operand_names
+from .merging import without_marks
 from .names import Names, NamingError, blank, firm, position, unified, visible, without_repeats
 from .rules import OPERATIONS, PLAIN, Operation
 
@@ -116,6 +117,7 @@ def plan(operation: Operation, args: Args, kwargs: Kwargs) -> Plan:
     if dims is not None:
         args, kwargs = dims.applied(args, kwargs)
     answer = infer(operation, args, kwargs)
+    answer = answer if operation.keeps_marks else without_marks(answer)
     is_whole = type(answer) is tuple and not (answer and answer[-1] is Ellipsis)
     is_usual = is_whole and not operation.in_place and kwargs.get("out") is None
     return Plan(dims, answer, without_repeats(answer) if is_usual else None)

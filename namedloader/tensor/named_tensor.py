@@ -14,6 +14,7 @@ from .._torch_private import PARAMETER_FLAG, subclasses_disabled
 from . import autograd, methods, native, plans
 from .base import HasNames, adopt, alias, as_named, operand_names
 from .dispatch import Native, dispatch
+from .merging import RECENT
 from .names import (
     Name,
     Names,
@@ -175,8 +176,10 @@ class NamedTensor(TakesNames):
 
     def size(self, dim: int | str | None = None) -> Any:
         """Torch's ``size``, also by name."""
+        if dim is None:
+            return self.shape
         with subclasses_disabled():
-            return self.shape if dim is None else self.shape[self._position(dim)]
+            return self.shape[self._position(dim)]
 
     def stride(self, dim: int | str | None = None) -> Any:
         """Torch's ``stride``, also by name."""
@@ -264,7 +267,10 @@ class NamedTensor(TakesNames):
             return dispatch(cls, func, types, args, kwargs or {})
         if func in _RUN_AS_PLAIN:
             with subclasses_disabled():
-                return func(*args, **(kwargs or {}))
+                result = func(*args, **(kwargs or {}))
+            if type(result) is torch.Size:
+                RECENT.shapes.appendleft((result, args[0]._names))
+            return result
         operation = OPERATIONS.get(func)
         if operation is not None:
             result = plans.call(cls, operation, func, args, kwargs or {})

@@ -13,6 +13,8 @@ Names = tuple[Name, ...]
 # Marks a name that gives way: one that the user did not ask for, and that must cause no error.
 # A prefix rather than a type, so that caches and Dynamo tell the two apart as they do any strings.
 YIELDING = "~"
+# Marks a dimension that a reshape has merged from named ones. It shows as None.
+MERGED = "~~"
 
 
 class NamingError(RuntimeError, ValueError):
@@ -30,8 +32,14 @@ def yielding(name: Name) -> Name:
     return name if name is None or name.startswith(YIELDING) else YIELDING + name
 
 
+def is_mark(name: object) -> bool:
+    return isinstance(name, str) and name.startswith(MERGED)
+
+
 def shown(name: Name) -> Name:
-    return name[1:] if name is not None and name.startswith(YIELDING) else name
+    if name is None or not name.startswith(YIELDING):
+        return name
+    return None if is_mark(name) else name[1:]
 
 
 def visible(names: Names) -> Names:
@@ -184,6 +192,7 @@ def agreed(left: Names, right: Names) -> Names:
 def sole(candidates: Sequence[Name]) -> Names:
     """One dimension, which is named if the candidates that have a name agree on it."""
     names = [name for name in firm(tuple(candidates)) if name is not None]
+    names = names or [name for name in candidates if shown(name) is not None]
     names = names or [name for name in candidates if name is not None]
     return (names[0],) if names and occurrences(names, names[0]) == len(names) else blank(1)
 

@@ -23,6 +23,7 @@ from .._torch_private import (
 )
 from . import native
 from .base import is_dense
+from .merging import without_marks
 from .named_tensor import NamedTensor
 from .names import firm, validated, visible, yielding
 from .parts import PLAIN_TYPES, Outfit, dressed, outfit_of, plain_data, transformed
@@ -116,6 +117,7 @@ def reduce_tensor(tensor: Tensor, outfit: Outfit | None = None) -> Reduction:
         label, carrier = "tensor", "named" if cls is NamedTensor else cls
     else:
         label, carrier = _TYPE_LABELS[cls], None if names is None else "native"
+    names = without_marks(names)
     if names is not None and firm(names) != names:
         # To a reader that knows no such names, they are none.
         names, attributes = firm(names), {**(attributes or {}), _YIELDING_NAMES: visible(names)}

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from .._torch_private import subclasses_disabled
 from . import native
 from .base import HasNames
 from .dispatch import Args, Kwargs, Plan, named_result, plan, run, tensors_in
+from .merging import names_behind
 from .names import firm, picks_one, without_repeats
 from .rules import Operation
 from .strictness import STATE
@@ -85,6 +87,8 @@ def _signature(cls: type[HasNames], operation: Operation, value: Any, is_first: 
         return kind
     if kind in _EXACT:
         return value
+    if kind is torch.Size and operation.reads_sizes and not is_compiling():
+        return kind, value, names_behind(value)
     if kind is tuple or kind is list or kind is torch.Size:
         if operation.is_subscript and kind is not tuple:
             raise _Unusual

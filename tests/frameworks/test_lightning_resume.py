@@ -79,6 +79,13 @@ def test_resuming_from_every_checkpoint(kind, every, tmp_path):
         assert later.weight == unbroken.weight
 
 
+def test_another_loader_may_follow_the_end_of_an_epoch(tmp_path):
+    fit("shuffled", tmp_path / "first", every=None)
+    with pytest.warns(UserWarning, match="starts afresh.*dataset length is 8"):
+        later = fit("budget", tmp_path / "later", min((tmp_path / "first").iterdir()), every=None)
+    assert sorted(later.seen) == sorted([*range(40)] * 2)
+
+
 def test_a_run_that_is_killed(tmp_path):
     command = [sys.executable, __file__, "die", tmp_path / "killed"]
     assert subprocess.run(command, env=environment(), capture_output=True).returncode == -9

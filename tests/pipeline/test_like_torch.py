@@ -7,6 +7,7 @@ import inspect
 import multiprocessing
 import re
 import threading
+from itertools import islice
 
 import pytest
 import torch
@@ -36,6 +37,32 @@ def test_every_argument_of_stock_is_one_that_we_handle():
     stock, ours = (inspect.signature(cls).parameters for cls in (DataLoader, NamedDataLoader))
     assert list(stock) == handled.split()
     assert [ours[name].default for name in stock] == [p.default for p in stock.values()]
+
+
+class Rewinding:
+    """Its own iterator, which each `iter()` starts again."""
+
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        self.rest = iter(self.items)
+        return self
+
+    def __next__(self):
+        return next(self.rest)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_sampler": Rewinding([[0, 1], [2, 3]])},
+        {"sampler": Rewinding(range(4)), "batch_size": 2, "drop_last": True},
+    ],
+)
+def test_a_sampler_that_is_its_own_iterator(options, workers):
+    found = both(lambda cls: list(islice(cls(range(4), num_workers=workers, **options), 3)))
+    assert torch.cat(found).tolist() == [0, 1, 2, 3]
 
 
 def identity_of_worker(_):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from namedloader import NamingError, checking, contract, named, unnamed
+from namedloader import NamingError, checking, contract, dumps, loads, named, named_collate, unnamed
 from namedloader.tensor import plans
 from support import CARRIERS, assert_same, with_names
 
@@ -41,6 +41,34 @@ def test_a_name_that_gives_way_can_be_used_and_causes_no_error():
 def test_a_name_that_has_been_asked_for_no_longer_gives_way():
     with pytest.raises(NamingError):
         ones("a", "b").view(3, 3).refine_names("a", "b") + ones("b", "a")
+
+
+def test_merged_dimensions_get_their_names_back():
+    x = ones("batch", "time", "f")
+    flat = torch.nn.Linear(3, 3)(x.reshape(-1, 3)).relu()
+    assert flat.names == loads(dumps(flat)).names == (None, None)
+    for back in (flat.view(x.shape), flat.reshape(x.size()), flat.view_as(x)):
+        assert back.names == ("batch", "time", None)
+        assert (back + ones("a", "b", "c")).names == ("a", "b", "c")
+    assert flat.refine_names("row", "f").names == ("row", "f")
+    assert (flat + x.reshape(9, 3).rename("row", None).view(9, 3)).names == ("row", None)
+    assert named_collate([flat, flat]).names == ("batch", None, None)
+
+
+@pytest.mark.parametrize(
+    "scrambled",
+    [
+        lambda x: x.transpose(0, 1).reshape(-1, 3),
+        lambda x: x.reshape(-1, 3)[torch.randperm(9)],
+        lambda x: x.reshape(-1, 3).sort(0).values,
+        lambda x: x.reshape(-1, 3).roll(1, 0),
+        lambda x: x.reshape(-1, 3).T.contiguous(),
+        lambda x: x.reshape(-1, 3) + x.transpose(0, 1).reshape(-1, 3),
+    ],
+)
+def test_merged_dimensions_that_have_moved_do_not(scrambled):
+    x = ones("batch", "time", None)
+    assert scrambled(x).view(x.shape).names == (None, None, None)
 
 
 def attend(mask, key="source"):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..base import operand_names
+from ..merging import names_behind, with_merges
 from ..names import (
     Names,
     all_wrapped,
@@ -110,7 +111,7 @@ def unflatten(input: Any, dim: Any, sizes: Any) -> Names:
     return replaced(names, wrapped(dim, len(names)), *blank(len(sizes)))
 
 
-def reshaped(input: Tensor, sizes: Any) -> Names:
+def reshaped(input: Tensor, sizes: Any, wanted: Names | None) -> Names:
     """A dimension keeps its name if it has the same size, and the same product of sizes before it.
     One of size 1 does only if every size up to it is unchanged. The names give way."""
     names, old, new = operand_names(input), list(input.shape), list(sizes)
@@ -128,7 +129,7 @@ def reshaped(input: Tensor, sizes: Any) -> Names:
             sources = [i for i in range(len(old)) if is_same(old[i], size)]
             sources = [i for i in sources if is_same(math.prod(old[:i]), before)]
         result.append(yielding(names[sources[0]]) if sources else None)
-    return tuple(result)
+    return with_merges(tuple(result), new, names, old, wanted)
 
 
 @rule("Tensor.view reshape", reads_sizes=True)
@@ -136,7 +137,8 @@ def view(input: Any, *shape: Any, dtype: Any = None, **keywords: Any) -> Names:
     if shape and isinstance(shape[0], torch.dtype):
         dtype = shape[0]
     if dtype is None:
-        return reshaped(input, listed(shape, keywords))
+        sizes = listed(shape, keywords)
+        return reshaped(input, sizes, names_behind(sizes))
     names = operand_names(input)
     return names if dtype.itemsize == input.dtype.itemsize else names[:-1] + (None,)
 
@@ -147,7 +149,8 @@ def reshape_as(input: Any, other: Any) -> Names:
     is_alike = is_alike and all(
         is_same(a, b) for a, b in zip(other.shape, input.shape, strict=False)
     )
-    return names if is_alike and operand_names(other) == names else reshaped(input, other.shape)
+    wanted = operand_names(other)
+    return names if is_alike and wanted == names else reshaped(input, other.shape, wanted)
 
 
 @rule("as_strided resize resize_as")

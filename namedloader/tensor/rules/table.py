@@ -32,6 +32,7 @@ DIM_PARAMETERS = (
     "dimension", "source", "destination", "start_dim", "end_dim",
 )  # fmt: skip
 _MOST_DIMS = 64
+_KEEP_ORDER = ("same", "broadcast", "cast", "linear", "matmul", "add_product", "view", "reshape_as")
 _NAMESPACES = {
     "torch": torch,
     "Tensor": torch.Tensor,
@@ -54,6 +55,8 @@ class Operation:
         self.is_subscript = name in ("__getitem__", "__setitem__")
         # Unless it does, the values of numbers among the arguments make no difference.
         self.reads_numbers = rule.__name__ not in ("same", "broadcast", "subscript", "assignment")
+        # Whether a merged dimension can still be split afterwards: nothing moves along it.
+        self.keeps_marks = rule.__name__ in _KEEP_ORDER
         self.dim_positions: tuple[int, ...] = ()
         self.dim_keywords: tuple[str, ...] = ()
         for i, parameter in enumerate(inspect.signature(rule).parameters.values()):
