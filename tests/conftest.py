@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 
 import pytest
@@ -19,6 +20,13 @@ if "forkserver" in multiprocessing.get_all_start_methods():
     multiprocessing.set_forkserver_preload(
         ["torch", "namedloader", "pytest", "hypothesis", "xarray"]
     )
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _frozen():
+    """Many tests collect garbage, which need not walk all that has been imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

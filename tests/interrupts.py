@@ -3,6 +3,10 @@
 import itertools
 import sys
 
+import torch
+
+from namedloader import NamedTensor, named
+
 
 def _strike(batches, error, place):
     """Takes one batch with a strike at its `place`th event. Says whether there were as many."""
@@ -11,7 +15,9 @@ def _strike(batches, error, place):
     def handler(frame, event, arg):
         # Once next() returns, the batch is the caller's to lose. A finalizer cannot raise.
         is_outside = frame is top or (event == "return" and frame.f_back is top)
-        if not is_outside and not _is_finalizing(frame) and next(events) == place:
+        # Python runs no handler between the end of a `with` block and a built-in __exit__.
+        is_atomic = event == "c_call" and arg.__name__ == "__exit__"
+        if not (is_outside or is_atomic or _is_finalizing(frame)) and next(events) == place:
             raise error
 
     sys.setprofile(handler)
@@ -36,6 +42,7 @@ def interrupted_epochs(loader, error, *, step=1, starts_again=False):
         first = next(batches)
         second, was_struck = _strike(batches, error, place)
         yield list(loader) if starts_again else [first, *second, *batches]
+        assert type(named(torch.ones(1), "a")[:]) is NamedTensor  # No guard was left on.
         if not was_struck:
             assert place > 20
             return

@@ -136,7 +136,7 @@ class Fetcher:
                 if position is not None and recipe.may_skip and recipe.collator is not None:
                     read.skip(position, error)
                     continue
-                if not recipe.is_stream:
+                if not recipe.is_stream and vars(error).get("index") is None:
                     add_note(error, f"The sampler had asked for {shown(task.indices)}.")
                 read.error = error
                 return

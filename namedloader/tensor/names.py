@@ -191,7 +191,7 @@ def agreed(left: Names, right: Names) -> Names:
 
 def sole(candidates: Sequence[Name]) -> Names:
     """One dimension, which is named if the candidates that have a name agree on it."""
-    names = [name for name in firm(tuple(candidates)) if name is not None]
+    names: list[Name] = [name for name in firm(tuple(candidates)) if name is not None]
     names = names or [name for name in candidates if shown(name) is not None]
     names = names or [name for name in candidates if name is not None]
     return (names[0],) if names and occurrences(names, names[0]) == len(names) else blank(1)

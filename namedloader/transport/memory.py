@@ -15,7 +15,6 @@ import os
 import secrets
 import sys
 import weakref
-from collections.abc import Callable
 from typing import ClassVar, Protocol
 
 from .._torch_private import posix_shared_memory
@@ -25,6 +24,7 @@ Window = ctypes.Array[ctypes.c_ubyte]
 
 # Ids skip the blocks of a batch that failed, so a sweep must look this far past a gap.
 _LONGEST_GAP = 256
+_MAP_FIXED = 0x10  # On Linux, macOS and the BSDs.
 
 
 @functools.cache
@@ -33,7 +33,6 @@ def _libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.restype = ctypes.c_void_p
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     return libc
 
 
@@ -47,8 +46,9 @@ class Mapping:
 
     live: ClassVar[weakref.WeakSet[Mapping]] = weakref.WeakSet()
 
-    def __init__(self, address: int, size: int, release: Callable[[], object]) -> None:
-        self.address, self.size, self._release = address, size, release
+    def __init__(self, memory: mmap.mmap, size: int) -> None:
+        self._memory, self.size = memory, size
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         self._array = ctypes.c_ubyte * size
         Mapping.live.add(self)
 
@@ -58,16 +58,15 @@ class Mapping:
         window.mapping = self  # type: ignore[attr-defined]
         return window
 
-    def __del__(self) -> None:
-        self._release()
-
 
 def _mapped(descriptor: int, size: int, flags: int = 0) -> Mapping:
-    protection = mmap.PROT_READ | mmap.PROT_WRITE
-    address = _libc().mmap(None, size, protection, mmap.MAP_SHARED | flags, descriptor, 0)
-    if address == ctypes.c_void_p(-1).value:
+    # The file takes the place of memory that an mmap object owns, and unmaps without running any
+    # Python. So an interrupt can neither leak it nor be swallowed by a finalizer.
+    mapping = Mapping(mmap.mmap(-1, size, mmap.MAP_PRIVATE), size)
+    protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED | flags
+    if _libc().mmap(mapping.address, size, protection, flags, descriptor, 0) != mapping.address:
         raise _last_error()
-    return Mapping(address, size, functools.partial(_libc().munmap, address, size))
+    return mapping
 
 
 def _reserved(descriptor: int, size: int) -> Mapping:
@@ -88,7 +87,7 @@ def _tagged(name: str, size: int, create: bool) -> Mapping:
     elif not memory[size]:
         memory.close()
         raise OSError(errno.ENOENT, "the worker that made it has died")
-    return Mapping(ctypes.addressof(ctypes.c_char.from_buffer(memory)), size, memory.close)
+    return Mapping(memory, size)
 
 
 class Source(Protocol):
