@@ -35,6 +35,11 @@ pickled_state: Callable[[Any], Any] = torch._utils._get_obj_state
 PARAMETER_FLAG = "_is_param"
 
 
+def enable_subclasses() -> None:
+    state: Any = torch._C
+    state._set_torch_function_state(state._TorchFunctionState.ENABLED)
+
+
 def set_pickled_state(tensor: torch.Tensor, state: Any) -> None:
     if type(tensor).__setstate__ is torch.Tensor.__setstate__:
         torch._utils._set_obj_state(tensor, state)

@@ -37,3 +37,14 @@ def _seeded():
 @pytest.fixture(params=[0, 2], ids=["no-workers", "workers"])
 def workers(request):
     return request.param
+
+
+@pytest.fixture
+def forks():
+    """For workers that must inherit something which cannot be sent to them."""
+    if "fork" not in multiprocessing.get_all_start_methods():
+        pytest.skip("this system cannot fork")
+    before = multiprocessing.get_start_method()
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)

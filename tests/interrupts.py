@@ -15,9 +15,7 @@ def _strike(batches, error, place):
     def handler(frame, event, arg):
         # Once next() returns, the batch is the caller's to lose. A finalizer cannot raise.
         is_outside = frame is top or (event == "return" and frame.f_back is top)
-        # Python runs no handler between the end of a `with` block and a built-in __exit__.
-        is_atomic = event == "c_call" and arg.__name__ == "__exit__"
-        if not (is_outside or is_atomic or _is_finalizing(frame)) and next(events) == place:
+        if not (is_outside or _is_finalizing(frame)) and next(events) == place:
             raise error
 
     sys.setprofile(handler)

@@ -91,8 +91,8 @@ OLD_CODE = """
     else:
         raise AssertionError("other names were accepted")
     from torch.fx.operator_schemas import normalize_function
-    normal = normalize_function(torch.cumsum, (x, 1), normalize_to_only_use_kwargs=True)
-    assert normal.kwargs["dim"] == 1
+    types = {"arg_types": (torch.Tensor, int), "normalize_to_only_use_kwargs": True}
+    assert normalize_function(torch.cumsum, (x, 1), **types).kwargs["dim"] == 1
 
     if torch.__version__ >= "2.13":  # Native names refuse these.
         assert torch.ones(2, 3).unflatten(1, [("p", 3), ("q", 1)]).names == (None, "p", "q")

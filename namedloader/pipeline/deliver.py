@@ -20,10 +20,12 @@ from torch.utils.data import DataLoader
 
 from .._torch_private import (
     HookedIterator,
+    enable_subclasses,
     is_profiling,
     length_reported,
     never_traced,
     profiler_label,
+    subclasses_enabled,
 )
 from ..device.transfer import Mover
 from ..errors import add_note, is_interruption
@@ -157,10 +159,16 @@ class Batches(HookedIterator[DataLoader[Any]]):
 
     @never_traced
     def __next__(self) -> Any:
-        asked = perf_counter()
+        asked, had_subclasses = perf_counter(), subclasses_enabled()
         schedule, progress = self._schedule, self._progress
         while True:
-            slot, delivery, position = self._labelled() if is_profiling() else self._prepared()
+            try:
+                slot, delivery, position = self._labelled() if is_profiling() else self._prepared()
+            except BaseException:
+                # Python 3.14 can be interrupted after a guard's __enter__, before its block.
+                if had_subclasses:
+                    enable_subclasses()
+                raise
             now = perf_counter()
             # The hand-over.
             schedule.position = position

@@ -155,7 +155,7 @@ def test_an_attribute_in_one_field_of_one_sample_is_found(carrier, holder, worke
     assert last.unit == ["mm" if i == holder else None for i in range(3)]
 
 
-def test_registered_types_use_their_function(monkeypatch, workers):
+def test_registered_types_use_their_function(monkeypatch, workers, forks):
     def join(values, *, collate_fn_map):
         return "+".join(str(value.label) for value in values)
 

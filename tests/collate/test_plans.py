@@ -126,7 +126,7 @@ TABLES = {
     "subclass": Doubled(ROWS),
     "tensor": ROWS,
     "vector": torch.arange(8),
-    "array": ROWS.numpy(),
+    "array": ROWS.numpy().copy(),  # Sending ROWS to a worker moves its memory.
     "columns": np.asfortranarray(ROWS.numpy()),
     "numbers": np.arange(8, dtype=np.int16),
 }
@@ -154,7 +154,7 @@ def test_a_bad_index_raises_what_stock_does(table, bad):
         list(NamedDataLoader(TABLES[table], batch_sampler=[[0, bad]]))
 
 
-@pytest.mark.parametrize("table", [ROWS, ROWS.numpy(), named(ROWS, "row", "f")], ids=type)
+@pytest.mark.parametrize("table", [ROWS, TABLES["array"], named(ROWS, "row", "f")], ids=type)
 def test_options_apply_to_a_table(table, workers):
     def load(**options):
         return list(NamedDataLoader(table, 4, names=("f", "batch"), num_workers=workers, **options))

@@ -99,7 +99,7 @@ def test_requires_grad(load, workers, size):
         assert load(samples)["x"].requires_grad
 
 
-def test_parameters_load_under_no_grad(load):
+def test_parameters_load_under_no_grad(load, forks):
     with torch.no_grad():
         assert load([torch.nn.Parameter(torch.ones(1))] * 2).tolist() == [[1], [1]]
 

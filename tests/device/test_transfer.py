@@ -149,7 +149,7 @@ class LazySampler:
         return (int(torch.randint(100, ())) for _ in range(9))
 
 
-def test_random_streams_are_those_of_stock(accelerator, workers):
+def test_random_streams_are_those_of_stock(accelerator, workers, forks):
     def history(cls, **options):
         torch.manual_seed(0)
         dataset = Calls(lambda i: torch.rand(1) + i, 0)
@@ -196,7 +196,7 @@ def test_auto_falls_back_to_the_cpu():
 
 @pytest.mark.parametrize("device", ["cuda:99", "gpu", 99])
 def test_a_device_that_does_not_exist_starts_no_worker(device, monkeypatch):
-    monkeypatch.delattr("os.fork")
+    monkeypatch.delattr("multiprocessing.process.BaseProcess.start")
     with pytest.raises(RuntimeError, match=f"device={device!r}"):
         iter(NamedDataLoader([1], num_workers=1, device=device))
 

@@ -12,10 +12,11 @@ def test_importing_changes_nothing_in_torch(tmp_path):
             tables = [default_collate_fn_map, ForkingPickler._extra_reducers]
             return [dict(table) for table in [*map(vars, owners), *tables]]
 
-        before = snapshot()
-        import namedloader
-        list(namedloader.NamedDataLoader([torch.ones(1)], num_workers=1))
-        after = snapshot()
-        print([k for old, new in zip(before, after) for k in new if old.get(k) is not new[k]])
+        if __name__ == "__main__":
+            before = snapshot()
+            import namedloader
+            list(namedloader.NamedDataLoader([torch.ones(1)], num_workers=1))
+            after = snapshot()
+            print([k for old, new in zip(before, after) for k in new if old.get(k) is not new[k]])
     """
     assert run_python(write_script(tmp_path, script)).strip() == "[]"

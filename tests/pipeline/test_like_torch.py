@@ -153,9 +153,9 @@ def test_threads_give_the_order_of_processes(persistent):
         loader = cls(range(20), 3, True, num_workers=2, persistent_workers=persistent, **extra)
         return [next(iter(loader)), *loader, torch.rand(1)]
 
-    before = threading.active_count()
+    before = set(threading.enumerate())
     both(run)
-    assert threading.active_count() <= before
+    assert [t for t in set(threading.enumerate()) - before if "namedloader" in t.name] == []
 
 
 def test_threads_copy_nothing():

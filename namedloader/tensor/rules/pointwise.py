@@ -60,7 +60,8 @@ def broadcast(*args: Any, out: Any = None, **kwargs: Any) -> Names:
     for tensor in tensors:
         previous, own = names, unstretched(tensor, tensors)
         names = unified(previous, own)
-        pairs = zip(firm(previous)[::-1], firm(own)[::-1], strict=False)
+        shared = min(len(previous), len(own))  # Torch 2.8 compiles no zip of unequal lengths.
+        pairs = zip(firm(previous)[::-1][:shared], firm(own)[::-1][:shared], strict=True)
         disputed += [i for i, (a, b) in enumerate(pairs) if a and b and a != b]
         if (names != own and names != previous) or len(previous) != len(own):
             for name in firm(own):

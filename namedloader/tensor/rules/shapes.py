@@ -147,7 +147,7 @@ def view(input: Any, *shape: Any, dtype: Any = None, **keywords: Any) -> Names:
 def reshape_as(input: Any, other: Any) -> Names:
     names, is_alike = operand_names(input), other.ndim == input.ndim
     is_alike = is_alike and all(
-        is_same(a, b) for a, b in zip(other.shape, input.shape, strict=False)
+        is_same(a, b) for a, b in zip(other.shape, input.shape, strict=True)
     )
     wanted = operand_names(other)
     return names if is_alike and wanted == names else reshaped(input, other.shape, wanted)
