@@ -156,4 +156,5 @@ def _is_damaged(f: File, start: int | None, error: Exception) -> bool:
         if file.read(1) != pickle.PROTO:
             return not zipfile.is_zipfile(file)
     # Files of torch before 1.6 are bare pickles, whose readers notice an early end themselves.
-    return isinstance(error, (EOFError, IndexError, struct.error)) or "EOF" in str(error)
+    says_so = "EOF" in str(error) or "truncated" in str(error)
+    return says_so or isinstance(error, (EOFError, IndexError, struct.error))

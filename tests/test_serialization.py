@@ -192,7 +192,7 @@ def test_truncated_bytes_are_a_clear_error(kept, is_zip):
     torch.save(torch.ones(900), file, _use_new_zipfile_serialization=is_zip)
     for cut in (kept, 4200 + kept):
         with pytest.raises(RuntimeError, match="the data: it is truncated"):
-            load(io.BytesIO(file.getvalue()[: min(cut, file.tell() - 1)]))
+            load(io.BytesIO(file.getvalue()[: min(cut, file.tell() - 1)]), weights_only=is_zip)
 
 
 def test_saving_where_rename_does_not_work(tmp_path, monkeypatch):

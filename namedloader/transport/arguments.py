@@ -14,6 +14,7 @@ import sys
 import types
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
+from multiprocessing.context import BaseContext
 from typing import Any, Generic, TypeVar
 
 import cloudpickle
@@ -21,6 +22,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .._torch_private import PROCESS_REDUCERS, is_mapped_file
+from ..tensor.arrays import ADDRESS_SPACE
 from ..tensor.parts import PLAIN_TYPES
 from ..tensor.pickling import is_lazy, needs_our_reducer, reduce_tensor
 
@@ -37,6 +39,8 @@ _CLOUD_REDUCERS = {
     if cls is not io.TextIOWrapper
 }
 _DEEPEST_SEARCH = 8
+# Each shared storage takes a descriptor, and a forkserver passes on fewer than 256 of those.
+_MOST_SHARED_BY_FORKSERVER = 240
 
 
 def is_shared_on_purpose(storage: UntypedStorage) -> bool:
@@ -52,6 +56,10 @@ def _marked(rebuild: Callable[..., UntypedStorage], args: tuple[object, ...]) ->
     storage = torch.empty(0, dtype=torch.uint8, device="cpu").set_(rebuild(*args)).untyped_storage()
     vars(storage)[_SHARED_BY_PICKLING] = True
     return storage
+
+
+def _storage_of(data: bytearray) -> UntypedStorage:
+    return torch.frombuffer(data, dtype=torch.uint8).clone().untyped_storage()
 
 
 def _workers_import_main() -> bool:
@@ -72,18 +80,17 @@ def _is_found_by_name(definition: type | types.FunctionType) -> bool:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     dispatch_table = ChainMap(PROCESS_REDUCERS, copyreg.dispatch_table, _CLOUD_REDUCERS)  # noqa: RUF012
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, most_shared: int = sys.maxsize) -> None:
         super().__init__(file, pickle.DEFAULT_PROTOCOL)
+        self._left_to_share = most_shared
         self.from_main: dict[str, object] = {}
 
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, Tensor):
             if needs_our_reducer(value) or (type(value) in PLAIN_TYPES and is_lazy(value)):
                 return reduce_tensor(value)
-        elif type(value) is UntypedStorage and not is_shared_on_purpose(value):
-            reduction = PROCESS_REDUCERS[UntypedStorage](value)
-            vars(value)[_SHARED_BY_PICKLING] = True
-            return _marked, reduction
+        elif type(value) is UntypedStorage:
+            return self._reduce_storage(value)
         elif isinstance(value, (type, types.FunctionType)):
             if not _is_found_by_name(value):
                 return super().reducer_override(value)
@@ -93,6 +100,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return super().reducer_override(value)
         return NotImplemented
 
+    def _reduce_storage(self, storage: UntypedStorage) -> object:
+        self._left_to_share -= 1
+        if is_shared_on_purpose(storage):
+            return NotImplemented
+        start, nbytes = storage.data_ptr(), storage.nbytes()
+        if self._left_to_share < 0 and nbytes and storage.device.type == "cpu":
+            return _storage_of, (bytearray(ADDRESS_SPACE[start : start + nbytes]),)
+        reduction = PROCESS_REDUCERS[UntypedStorage](storage)
+        vars(storage)[_SHARED_BY_PICKLING] = True
+        return _marked, reduction
+
 
 class Arguments(Generic[T]):
     """Reaches a forked worker as it is. Any other gets None, and must be sent `pickled`.
@@ -101,8 +119,10 @@ class Arguments(Generic[T]):
     reading it all, as one does whose script has no `__main__` guard.
     """
 
-    def __init__(self, value: T, context: object = None) -> None:
+    def __init__(self, value: T, context: BaseContext | None = None) -> None:
         self.value = value
+        is_served = context is not None and context.get_start_method() == "forkserver"
+        self._most_shared = _MOST_SHARED_BY_FORKSERVER if is_served else sys.maxsize
         # Another library's context, such as loky's, may pickle more than ours can.
         self._has_own_pickler = type(context).__module__ not in _STANDARD_CONTEXTS
         self.pickled: bytes | None = None
@@ -114,7 +134,7 @@ class Arguments(Generic[T]):
         # Locks and descriptors can be pickled only now, while a process is being started. The
         # pickler's memo keeps the storages behind those descriptors alive until it has been.
         file = io.BytesIO()
-        self._pickler = _Pickler(file)
+        self._pickler = _Pickler(file, self._most_shared)
         try:
             # The dict fills while the value is pickled, and so is complete by its turn.
             self._pickler.dump([self.value, _Later(self._pickler.from_main)])

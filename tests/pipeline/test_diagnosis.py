@@ -136,7 +136,7 @@ for method in set(multiprocessing.get_all_start_methods()) - {"fork"}:
 
 
 def test_what_a_notebook_defines_reaches_workers():
-    methods = set(multiprocessing.get_all_start_methods()) - {"fork"}
+    methods = {"spawn", "forkserver"}.intersection(multiprocessing.get_all_start_methods())
     assert run_python("-c", NOTEBOOK).split() == ["caught"] * len(methods)
 
 

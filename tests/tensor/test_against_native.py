@@ -40,7 +40,7 @@ def outcome(step, **values):
 MORE_LENIENT = {
     "x.clone().mul_(y)": ("Name mismatch",),
     "x.masked_fill(y > 0, 1)": ("masked_fill: attempted to broadcast",),
-    "torch.cat([x, y])": ("Error when attempting to broadcast", "Misaligned dims"),
+    "torch.cat([x, y])": ("Error when attempting to broadcast", "Error when attempting to cat"),
     "x.sum([d, e])": ("sum(): argument 'dim'", "expected None or string"),
     **dict.fromkeys(
         ["x @ y", "torch.mm(x, y)", "torch.bmm(x, y)"],

@@ -5,6 +5,7 @@ import sys
 
 import psutil
 import pytest
+from torch.multiprocessing.reductions import shared_cache
 
 from namedloader.transport import memory
 
@@ -13,6 +14,7 @@ collect_ignore_glob = [] if sys.platform == "linux" else ["*"]  # These tests re
 
 def _leftovers():
     gc.collect()
+    shared_cache.free_dead_references()  # On torch 2.8 these keep a storage's attributes.
     children = psutil.Process().children()
     with open("/proc/self/maps") as maps:
         blocks = [

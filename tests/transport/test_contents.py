@@ -100,8 +100,7 @@ def test_separate_storages_over_one_array_arrive_as_copies(size):
 
 def test_a_slice_of_a_mapped_file(tmp_path):
     np.arange(9, dtype=np.float32).tofile(tmp_path / "data")
-    mapped = torch.from_file(str(tmp_path / "data"), size=9)
-    assert sent(lambda: mapped[2:4]).tolist() == [2, 3]
+    assert sent(lambda: torch.from_file(str(tmp_path / "data"), size=9)[2:4]).tolist() == [2, 3]
 
 
 def test_an_attribute_that_cannot_be_pickled_is_dropped_with_a_warning():
@@ -208,3 +207,15 @@ class Refilling(torch.utils.data.Dataset):
 def test_a_dataset_may_refill_one_buffer(method, size):
     loader = NamedDataLoader(Refilling(size), None, num_workers=1, multiprocessing_context=method)
     assert [sample.unique().item() for sample in list(loader)] == [0, 1, 2, 3]
+
+
+def test_a_dataset_of_more_tensors_than_a_forkserver_can_share():
+    counter = torch.zeros(1).share_memory_()
+    rows = [(named(torch.full((3,), i), "x"), torch.tensor(i / 2)) for i in range(300)]
+    options = {"num_workers": 2, "multiprocessing_context": "forkserver"}
+    for batch, expected in zip(
+        NamedDataLoader(rows, 50, **options), NamedDataLoader(rows, 50), strict=True
+    ):
+        assert_same(batch, expected)
+    late = Calls(lambda i: rows[i][1] + counter.add_(1), 1)
+    assert len(list(NamedDataLoader(late, **options))) == counter.item() == 1

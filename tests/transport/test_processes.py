@@ -33,28 +33,30 @@ def names_left_by(pid):
 
 def test_few_descriptors_are_needed(script):
     output = run_python(script("""
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-        dataset = Calls(lambda i: filled(i) if i % 20 == 0 else torch.tensor([i]), 20_000)
-        kept = list(NamedDataLoader(dataset, num_workers=2))
-        print(sum(batch[0, -1].item() == i for i, batch in enumerate(kept)))
-        wide = Calls(lambda _: [filled(i) for i in range(1000)], 3)
-        for batch in list(NamedDataLoader(wide, num_workers=2)):
-            print(sum(field[0, -1].item() == i for i, field in enumerate(batch)))
+        if __name__ == "__main__":
+            resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+            dataset = Calls(lambda i: filled(i) if i % 20 == 0 else torch.tensor([i]), 20_000)
+            kept = list(NamedDataLoader(dataset, num_workers=2))
+            print(sum(batch[0, -1].item() == i for i, batch in enumerate(kept)))
+            wide = Calls(lambda _: [filled(i) for i in range(1000)], 3)
+            for batch in list(NamedDataLoader(wide, num_workers=2)):
+                print(sum(field[0, -1].item() == i for i, field in enumerate(batch)))
     """))  # fmt: skip
     assert output.split() == ["20000", "1000", "1000", "1000"]
 
 
 def test_running_out_of_descriptors_is_an_error(script):
     output = run_python(script("""
-        batches = iter(NamedDataLoader(Calls(filled, 4), num_workers=1))
-        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
-        try:
-            next(batches)
-        except RuntimeError as error:
-            print("ulimit -n" in str(error))
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-        print([batch[0, 0].item() for batch in batches])
+        if __name__ == "__main__":
+            batches = iter(NamedDataLoader(Calls(filled, 4), num_workers=1))
+            limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+            try:
+                next(batches)
+            except RuntimeError as error:
+                print("ulimit -n" in str(error))
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+            print([batch[0, 0].item() for batch in batches])
     """))  # fmt: skip
     assert output.splitlines() == ["True", "[1.0, 2.0, 3.0]"]
 
@@ -66,11 +68,12 @@ def test_too_many_descriptors_in_transit(script):
             if os.geteuid() == 0:  # The limit does not bind root.
                 os.setuid(65534)
 
-        dataset = Calls(lambda i: [filled(i) for _ in range(20)], 12)
-        options = {"num_workers": 1, "prefetch_factor": 12, "worker_init_fn": restrict}
-        batches = iter(NamedDataLoader(dataset, **options))
-        time.sleep(1)
-        print([int(batch[-1][0, 0]) for batch in batches] == list(range(12)))
+        if __name__ == "__main__":
+            dataset = Calls(lambda i: [filled(i) for _ in range(20)], 12)
+            options = {"num_workers": 1, "prefetch_factor": 12, "worker_init_fn": restrict}
+            batches = iter(NamedDataLoader(dataset, **options))
+            time.sleep(1)
+            print([int(batch[-1][0, 0]) for batch in batches] == list(range(12)))
     """))  # fmt: skip
     assert output.strip() == "True"
 
@@ -81,12 +84,14 @@ def test_a_small_dev_shm(script, source):
     if subprocess.run(["env", *container, "true"], capture_output=True).returncode:
         pytest.skip("cannot mount a private /dev/shm here")
     path = script("""
-        loader = NamedDataLoader(Calls(lambda i: torch.full((10**7,), i), 4), 2, num_workers=2)
-        try:
-            print([batch[-1, -1].item() for batch in loader])
-        except RuntimeError as error:
-            print(error)
-        print(os.listdir("/dev/shm"))
+        if __name__ == "__main__":
+            dataset = Calls(lambda i: torch.full((10**7,), i), 4)
+            loader = NamedDataLoader(dataset, 2, num_workers=2)
+            try:
+                print([batch[-1, -1].item() for batch in loader])
+            except RuntimeError as error:
+                print(error)
+            print(os.listdir("/dev/shm"))
     """)
     output = run_python(path, prefix=container)
     expected = "[1, 3]" if source == "AnonymousSource" else "bytes of shared memory for a batch"
@@ -99,13 +104,14 @@ def test_memory_that_cannot_be_had_is_an_error(script):
         def restrict(worker):
             resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
 
-        dataset = Calls(lambda i: torch.ones(10**6 if i == 0 else LARGE), 2)
-        batches = iter(NamedDataLoader(dataset, num_workers=1, worker_init_fn=restrict))
-        try:
-            next(batches)
-        except RuntimeError as error:
-            print(str(error).rpartition("Error: ")[2])
-        print(next(batches).shape)
+        if __name__ == "__main__":
+            dataset = Calls(lambda i: torch.ones(10**6 if i == 0 else LARGE), 2)
+            batches = iter(NamedDataLoader(dataset, num_workers=1, worker_init_fn=restrict))
+            try:
+                next(batches)
+            except RuntimeError as error:
+                print(str(error).rpartition("Error: ")[2])
+            print(next(batches).shape)
     """))  # fmt: skip
     assert "cannot get 4,194,304 bytes of shared memory" in output
     assert "Lower batch_size" in output
@@ -190,9 +196,10 @@ def test_a_script_with_no_main_guard(script):
 @pytest.mark.huge
 def test_a_batch_over_two_gigabytes(script):
     output = run_python(script("""
-        dataset = Calls(lambda i: torch.full((1_200_000_000,), i + 1, dtype=torch.uint8), 2)
-        for options in ({}, {"collate_fn": torch.stack}):
-            (batch,) = NamedDataLoader(dataset, 2, num_workers=1, **options)
-            print(batch.nbytes, batch.amin(1).tolist(), batch.amax(1).tolist())
+        if __name__ == "__main__":
+            dataset = Calls(lambda i: torch.full((1_200_000_000,), i + 1, dtype=torch.uint8), 2)
+            for options in ({}, {"collate_fn": torch.stack}):
+                (batch,) = NamedDataLoader(dataset, 2, num_workers=1, **options)
+                print(batch.nbytes, batch.amin(1).tolist(), batch.amax(1).tolist())
     """))  # fmt: skip
     assert output.splitlines() == ["2400000000 [1, 2] [1, 2]"] * 2

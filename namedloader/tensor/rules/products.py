@@ -142,7 +142,7 @@ def einsum(equation: str, *operands: Any) -> Names:
     linalg.eigvals linalg.eigvalsh linalg.householder_product linalg.inv linalg.inv_ex
     linalg.ldl_factor linalg.ldl_factor_ex linalg.lu linalg.lu_factor linalg.lu_factor_ex
     linalg.matrix_exp linalg.matrix_rank linalg.pinv linalg.qr linalg.slogdet
-    linalg.svd linalg.svdvals torch.lu_unpack ormqr
+    linalg.matrix_sqrth linalg.polar linalg.svd linalg.svdvals torch.lu_unpack ormqr
 """)
 def per_matrix(input: Any, *_: Any, **__: Any) -> tuple[Any, ...]:
     return operand_names(input)[:-2] + (...,)
