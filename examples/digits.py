@@ -13,9 +13,9 @@ EPOCHS = 12
 
 class Digits(Dataset):
     def __init__(self):
-        digits = load_digits()
-        self.images = torch.tensor(digits.images / 16, dtype=torch.float32)
-        self.labels = digits.target.tolist()
+        pixels, labels = load_digits(return_X_y=True)
+        self.images = torch.tensor(pixels, dtype=torch.float32).view(-1, 8, 8) / 16
+        self.labels = torch.tensor(labels).tolist()
 
     def __len__(self):
         return len(self.labels)
@@ -68,8 +68,8 @@ def main():
                 loss.backward()
                 optimizer.step()
                 schedule.step()
+                progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
                 progress.update()
-            progress.set_postfix(loss=f"{loss:.3f}")
 
     model.eval()
     with torch.inference_mode():

@@ -6,6 +6,7 @@ It downloads the model from Hugging Face.
 import argparse
 import itertools
 from pydoc_data.topics import topics
+from typing import cast
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -43,8 +44,8 @@ def main():
     print(f"padding with batch_size={batch_size}: {padding_in(fixed):.1%}")
     print(f"padding with budget=: {padding_in(loader):.1%}")
 
-    model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(MODEL)
-    model.to(loader.target_device)
+    model = AutoModelForCausalLM.from_pretrained(MODEL)
+    cast(torch.nn.Module, model).to(loader.target_device)  # Transformers mistypes its own to().
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
     batches = iter(loader)
     held_out = list(itertools.islice(batches, 4))

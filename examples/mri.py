@@ -80,7 +80,8 @@ def main():
     for batch in NamedDataLoader(Scans(), batch_size=2, num_workers=2):
         images = batch["target"], *reconstruct(batch["kspace"], batch["maps"], batch["mask"])
         rows.append(torch.cat(images, batch["target"].axis("width")))
-    panels = torch.cat(rows).unflatten("width", [("panel", 3), ("width", SIZE)])
+    joined = named(torch.cat(rows), "batch", *PLANE)  # To a type checker, cat gives a Tensor.
+    panels = joined.unflatten("width", [("panel", 3), ("width", SIZE)])
     truth, *estimates = panels.unbind("panel")
     for label, estimate in zip(("zero-filled", "reconstructed"), estimates, strict=True):
         error = (estimate - truth).norm(dim=PLANE) / truth.norm(dim=PLANE)

@@ -3,23 +3,28 @@
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
-from torch.utils.data import random_split
+from torch.utils.data import Dataset, random_split
 
 from namedloader import NamedDataLoader, Pad
 
 EPOCHS = 30
-OPTIONS = {
-    "batch_size": 32,
-    "names": {"points": ("point", "feature")},
-    "pad": Pad("point", mask="mask"),
-}
+NAMES = {"points": ("point", "feature")}
+PAD = Pad("point", mask="mask")
 
 
-def point_sets():
-    digits = load_digits()
-    for image, label in zip(torch.tensor(digits.images).float(), digits.target, strict=True):
-        places = image.nonzero() / 3.5 - 1
-        yield {"points": torch.column_stack([places, image[image > 0] / 8 - 1]), "label": label}
+class PointSets(Dataset):
+    def __init__(self):
+        pixels, labels = load_digits(return_X_y=True)
+        self.samples = []
+        for image, label in zip(torch.tensor(pixels).float().view(-1, 8, 8), labels, strict=True):
+            points = torch.column_stack([image.nonzero() / 3.5 - 1, image[image > 0] / 8 - 1])
+            self.samples.append({"points": points, "label": label})
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        return self.samples[index]
 
 
 class SetClassifier(nn.Module):
@@ -39,9 +44,9 @@ class SetClassifier(nn.Module):
 
 def main():
     torch.manual_seed(0)
-    training, held_out = random_split(list(point_sets()), [0.8, 0.2])
+    training, held_out = random_split(PointSets(), [0.8, 0.2])
     loader = NamedDataLoader(
-        training, shuffle=True, num_workers=2, persistent_workers=True, **OPTIONS
+        training, 32, shuffle=True, num_workers=2, persistent_workers=True, names=NAMES, pad=PAD
     )
     model = SetClassifier()
     optimizer = torch.optim.AdamW(model.parameters())
@@ -56,7 +61,7 @@ def main():
     with torch.inference_mode():
         correct = sum(
             (model(batch).argmax("digit") == batch["label"]).sum().item()
-            for batch in NamedDataLoader(held_out, **OPTIONS)
+            for batch in NamedDataLoader(held_out, 32, names=NAMES, pad=PAD)
         )
     print(f"held-out accuracy: {correct / len(held_out):.1%}")
 

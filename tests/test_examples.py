@@ -26,8 +26,11 @@ def test_mri(tmp_path):
         assert image.getextrema() == (0, 255)
 
 
-def test_distributed():
-    output = run_python(*torchrun(), EXAMPLES / "distributed.py", "--compare")
+def test_distributed(tmp_path):
+    command = EXAMPLES / "distributed.py", "--checkpoint", tmp_path / "run.pt"
+    output = run_python(*torchrun(), *command, "--stop-after", 45)
+    output += run_python(*torchrun(), *command, "--compare")
     assert "names: ('batch', 'height', 'width')" in output
+    assert "resuming after step 40" in output
     assert output.count("each sample once: True") == 6
-    assert "same weights as with plain tensors: True" in output
+    assert "same weights as an unbroken run on plain tensors: True" in output

@@ -168,5 +168,5 @@ def test_plain_tensors_are_never_turned_into_named_ones():
 
 
 def test_no_rule_is_for_a_misspelled_operation():
-    newer_than_some_supported_torch = {"hash_tensor"}
+    newer_than_some_supported_torch = {"hash_tensor", "linalg.matrix_sqrth", "linalg.polar"}
     assert set(ABSENT) <= newer_than_some_supported_torch
