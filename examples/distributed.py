@@ -63,7 +63,7 @@ def train(loader, device, checkpoint=None, last_step=None):
                 shared = model.state_dict(), optimizer.state_dict(), epoch, step
                 write_checkpoint(checkpoint, shared, (loader.state_dict(), seen))
             if step == last_step:
-                return None
+                return nn.utils.parameters_to_vector(model.parameters())
         counts = torch.tensor(seen, device=device).bincount(minlength=len(loader.dataset))
         distributed.all_reduce(counts)
         report(f"epoch {epoch}, each sample once: {bool((counts == 1).all())}")
@@ -88,7 +88,7 @@ def main():
     loader = NamedDataLoader(data, 32, sampler=sampler, num_workers=2, names=names, device="auto")
     report(f"names: {next(iter(loader))['image'].names}")
     weights = train(loader, loader.target_device, options.checkpoint, options.stop_after)
-    if options.compare and weights is not None:
+    if options.compare:
         plain = train(DataLoader(data, 32, sampler=sampler, num_workers=2), loader.target_device)
         report(f"same weights as an unbroken run on plain tensors: {torch.equal(weights, plain)}")
     distributed.destroy_process_group()
