@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from operator import attrgetter, itemgetter
+from operator import attrgetter, iconcat, itemgetter
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ def columns_of(
     width = len(keys)
     if kind is Kind.SEQUENCE or kind is Kind.NAMEDTUPLE:
         try:
-            cells = functools.reduce(list.__iadd__, values, cells)
+            cells = functools.reduce(iconcat, values, cells)
             if len(cells) != width * len(values) or len(set(map(len, values))) > 1:
                 raise ValueError("the samples differ in length.")
         except (TypeError, ValueError):
@@ -42,7 +42,7 @@ def columns_of(
         try:
             if keys:
                 rows = map(getter(*keys), values)
-                cells = functools.reduce(list.__iadd__, rows, cells) if width > 1 else list(rows)
+                cells = functools.reduce(iconcat, rows, cells) if width > 1 else list(rows)
             if kind is Kind.MAPPING and sum(map(len, values)) > width * len(values):
                 _warn_of_extra_keys(values, path, job)
         except (LookupError, TypeError, AttributeError):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
+import operator
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -129,7 +130,7 @@ def rows_of_lists(lists: Sequence[Any], needs_one_type: bool) -> Rows | None:
     """None if they cannot be converted as one, and so must be looked at one by one."""
     if not {list, tuple}.issuperset(map(type, lists)):
         return None
-    items: list[object] = functools.reduce(list.__iadd__, lists, [])
+    items: list[object] = functools.reduce(operator.iconcat, lists, [])
     if not items or (needs_one_type and not (is_one_type(items) and list_rank(items) == 1)):
         return None
     try:

@@ -26,6 +26,8 @@ from .workers import STOP_SECONDS, Activity, Workers
 _EXIT_SECONDS = 2.0
 _STACK_SECONDS = 1.0
 _LIVENESS_SECONDS = 1.0
+# While batches come this close together, going to sleep and being woken costs more than the wait.
+_SHORT_WAIT_SECONDS = 0.0006 if hasattr(os, "sched_yield") else 0
 
 
 class _Worker:
@@ -105,7 +107,7 @@ class Processes(Workers):
         self._workers: list[_Worker] = []
         self._selector = new_selector()
         self._readable: list[_Worker] = []
-        self._is_closing = False
+        self._is_closing = self._was_wait_short = False
         ledger = Ledger(settings.window)
         try:
             for number in range(settings.num_workers):
@@ -135,7 +137,13 @@ class Processes(Workers):
         self._workers[worker].link.post(content)
 
     def wait(self, seconds: float) -> None:
-        ready = self._selector.select(min(seconds, _LIVENESS_SECONDS))
+        ready, short_end = [], time.perf_counter() + _SHORT_WAIT_SECONDS
+        # Not in the pin thread, which would take the interpreter lock from the training loop.
+        if self._was_wait_short and seconds and not self._pins:
+            while not (ready := self._selector.select(0)) and time.perf_counter() < short_end:
+                os.sched_yield()
+        ready = ready or self._selector.select(min(seconds, _LIVENESS_SECONDS))
+        self._was_wait_short = time.perf_counter() < short_end
         self._readable = [key.data for key, _ in ready]
         if not ready and seconds:
             # A process that a worker started may hold its connection open after its death.

@@ -8,7 +8,6 @@ import os
 import pickle
 import selectors
 import socket
-import time
 from collections.abc import Callable, MutableSequence
 from typing import cast
 
@@ -19,10 +18,6 @@ from .messages import BOARD_BYTES, Packet, Reply, Request
 from .packing import pack
 from .pool import Pool
 from .unpacking import unpack
-
-_SHORT_WAIT_SECONDS = 0.0007
-_SHORT_TASK_SECONDS = 0.0004
-_CAN_YIELD = hasattr(os, "sched_yield")
 
 
 class HungUp(Exception):
@@ -36,8 +31,6 @@ class WorkerEnd:
         self._selector = new_selector()
         self._selector.register(connection, selectors.EVENT_READ)
         self._requests: list[Request] = []
-        self._is_busy = False
-        self._task_began = 0.0
 
     def receive_board(self) -> MutableSequence[int]:
         self._await_message()
@@ -60,23 +53,16 @@ class WorkerEnd:
             request = Request.decoded(channel.messages.popleft().data)
             self.pool.take_back(request.freed, request.retired)
             self._requests.append(request)
-        self._task_began = time.perf_counter()
         content = self._requests.pop(0).content
         return unpack(*content) if isinstance(content, Packet) else content
 
     def _await_message(self) -> None:
-        channel, start = self._channel, time.perf_counter()
-        # While tasks are this short and frequent, being woken costs more than the wait.
-        spins = self._is_busy and start - self._task_began < _SHORT_TASK_SECONDS
+        channel = self._channel
         while not (channel.messages or channel.ended):
-            if spins and time.perf_counter() - start < _SHORT_WAIT_SECONDS:
-                os.sched_yield()
-            else:
-                self._selector.select()
+            self._selector.select()
             channel.read()
         if channel.ended:
             raise HungUp
-        self._is_busy = _CAN_YIELD and time.perf_counter() - start < _SHORT_WAIT_SECONDS
 
     def send(self, value: object, header: Callable[[], object]) -> None:
         """`header` is called once the value is packed. After an error, nothing has been sent."""
