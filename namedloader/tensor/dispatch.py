@@ -47,9 +47,10 @@ class Dims(NamedTuple):
     kwargs: Kwargs
 
     def applied(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        items = [*args]
         for i, dim in self.args:
-            args = (*args[:i], dim, *args[i + 1 :])
-        return args, {**kwargs, **self.kwargs} if self.kwargs else kwargs
+            items[i] = dim
+        return tuple(items), {**kwargs, **self.kwargs} if self.kwargs else kwargs
 
 
 class Plan(NamedTuple):

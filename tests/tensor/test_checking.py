@@ -218,7 +218,8 @@ CALLS = """
     x[:2].view(3,2) x.sum(1,True)*p x.sum(1,True)*p[:,:1] x.view(3,3)*p x[0,:,None]*x[0,None]
     x[0,:,None].expand(3,3)*x[0,None].expand(3,3) x.squeeze() x[:1].squeeze() x.to(p) p.to(x)
     x.type_as(p) x.clone().add_(1) torch.add(x,1,out=p.clone()) x.narrow(1,0,1)*p x.narrow(1,0,3)*p
-    x.matrix_power(1) x.matrix_power(-1) x.max(p) x.max(1)[0]
+    x.matrix_power(1) x.matrix_power(-1) x.max(p) x.max(1)[0] x[x>0] x[x.long()]
+    x.sum("b",True) x.sum("b",False) x.sum("b",keepdim=True) x.roll(2,"b") x[:,1:] x[(0,1),] x[0,1]
 """.split()  # noqa: SIM905
 
 
@@ -233,11 +234,21 @@ def test_the_cache_gives_what_the_rules_do(monkeypatch):
                 yield call, type(error)
 
     cached = [*outcomes(), *outcomes()]
-    assert len(plans._plans) > 20
+    assert len(plans._ROOTS["on"]) > 10
     monkeypatch.setattr("namedloader.tensor.plans.call", lambda *_: plans.UNUSUAL)
     monkeypatch.setattr("namedloader.tensor.methods.call", lambda *_: plans.UNUSUAL)
     assert cached == [*outcomes()] * 2
     assert ('x.roll(1.0,"b")', TypeError) in cached
+
+
+def test_the_cache_stays_bounded(monkeypatch):
+    def branches(branch):
+        return 1 + sum(branches(each) for each in branch.values() if isinstance(each, dict))
+
+    monkeypatch.setattr(plans, "_MOST_BRANCHES", 50)
+    x = ones("a", "b")
+    assert all(x.roll(shift, "b").names == ("a", "b") for shift in range(500))
+    assert branches(plans._ROOTS["on"]) <= 51
 
 
 class Pooling(torch.nn.Module):

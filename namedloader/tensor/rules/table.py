@@ -53,6 +53,8 @@ class Operation:
         # dimensions have size one.
         self.reads_sizes = reads_sizes
         self.is_subscript = name in ("__getitem__", "__setitem__")
+        # Whether the names of each tensor among the arguments are all that counts of it.
+        self.reads_only_names = not (reads_sizes or self.is_subscript)
         # Unless it does, the values of numbers among the arguments make no difference.
         self.reads_numbers = rule.__name__ not in ("same", "broadcast", "subscript", "assignment")
         # Whether a merged dimension can still be split afterwards: nothing moves along it.
