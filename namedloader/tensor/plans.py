@@ -118,7 +118,7 @@ def call(
         ):
             return named_result(cls, result, names, tensors_in(args, kwargs))
     result.__class__ = cls
-    result._names = names
+    result._names = names  # type: ignore[attr-defined]
     return result
 
 
