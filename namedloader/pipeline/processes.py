@@ -137,6 +137,9 @@ class Processes(Workers):
         self._workers[worker].link.post(content)
 
     def wait(self, seconds: float) -> None:
+        self._readable = [worker for worker in self._workers if worker.link.waiting]
+        if self._readable:
+            seconds = 0
         ready, short_end = [], time.perf_counter() + _SHORT_WAIT_SECONDS
         # Not in the pin thread, which would take the interpreter lock from the training loop.
         if self._was_wait_short and seconds and not self._pins:
@@ -144,7 +147,7 @@ class Processes(Workers):
                 os.sched_yield()
         ready = ready or self._selector.select(min(seconds, _LIVENESS_SECONDS))
         self._was_wait_short = time.perf_counter() < short_end
-        self._readable = [key.data for key, _ in ready]
+        self._readable += [key.data for key, _ in ready if not key.data.link.waiting]
         if not ready and seconds:
             # A process that a worker started may hold its connection open after its death.
             alive = [worker for worker in self._workers if not worker.is_gone]
@@ -153,14 +156,15 @@ class Processes(Workers):
                     worker.link.channel.hang_up()
 
     def collect(self) -> list[Delivery]:
+        """At most one from each worker. A batch that is unpacked before its time holds on to its
+        blocks, and so would any process that is forked in the meantime."""
         deliveries = []
         while self._readable:
             worker = self._readable.pop()
             link = worker.link
-            # One read at a time, so that few descriptors are open at once.
-            has_read = link.channel.read()
-            while link.channel.messages:
-                began = time.perf_counter()
+            began = time.perf_counter()
+            has_read = bool(link.waiting) or link.read()
+            if link.waiting:
                 header, batch, error = link.receive(self._pins)
                 delivery = Delivery.from_header(header)
                 delivery.batch = batch

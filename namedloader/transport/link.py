@@ -8,6 +8,7 @@ import pickle
 import socket
 import struct
 import weakref
+from collections import deque
 from typing import ClassVar, NamedTuple
 
 from ..errors import is_interruption
@@ -26,6 +27,11 @@ class Received(NamedTuple):
     error: Exception | None  # Why the value could not be unpacked.
 
 
+class _Arrival(NamedTuple):
+    reply: Reply
+    error: Exception | None  # Why its new blocks could not be mapped.
+
+
 class Link:
     """After an interruption its accounts are in doubt, and it must be closed."""
 
@@ -36,6 +42,7 @@ class Link:
         self.channel = Channel(ours)
         self.source = memory.new_source()
         self._blocks = WorkerBlocks(self.source, ledger)
+        self.waiting: deque[_Arrival] = deque()
         self._layouts = KnownLayouts()
         self._unlent: list[int] = []
         self._board_source = memory.new_source(holds_batches=False)
@@ -66,16 +73,32 @@ class Link:
     def post(self, content: object) -> None:
         self.channel.post(Request(content, *self._blocks.due()).encoded())
 
+    def read(self) -> bool:
+        """Add what has arrived to `waiting` without waiting, and say whether anything had. New
+        blocks are mapped at once, so that their descriptors do not stay open."""
+        has_read = self.channel.read()
+        while self.channel.messages:
+            data, descriptors = self.channel.messages.popleft()
+            reply, failure = Reply.decoded(data), None
+            try:
+                if reply.created:
+                    self._blocks.open(reply.created, descriptors)
+            except Exception as error:
+                if is_interruption(error):
+                    raise
+                failure = error
+            self.waiting.append(_Arrival(reply, failure))
+        return has_read
+
     def receive(self, pins: bool) -> Received:
-        """The oldest of the channel's messages."""
-        data, descriptors = self.channel.messages.popleft()
-        packet, header, self._unlent, created, evicted = Reply.decoded(data)
+        """The oldest of the replies that are waiting."""
+        (packet, header, self._unlent, _, evicted), failure = self.waiting.popleft()
         blocks = self._blocks
         try:
             for block in evicted:
                 blocks.mappings.pop(block, None)
-            if created:
-                blocks.open(created, descriptors)
+            if failure is not None:
+                return Received(header, None, failure)
             held = packet.body
             body = self._bytes_of(held, packet.end) if isinstance(held, int) else held
             value = unpack(body, *packet[1:], layouts=self._layouts, borrow=self._borrow, pins=pins)
@@ -108,6 +131,7 @@ class Link:
         """Loans outlive this. In a forked child, the parent's connection goes on."""
         self.channel.close()
         self.far_end.close()
+        self.waiting.clear()
         self._blocks.mappings.clear()
         self._board = None
         self._sweep()

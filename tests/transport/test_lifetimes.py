@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import random
+import time
 
 import numpy as np
 import pytest
@@ -169,6 +170,24 @@ def test_a_child_does_not_keep_idle_blocks():
     child.join()
     assert child.exitcode == 0
     assert next(batches)[0, 0] == 10
+
+
+def test_a_child_does_not_keep_batches_that_have_arrived_early(tmp_path):
+    def marked(index):
+        (tmp_path / str(index)).touch()
+        return filled(index)
+
+    batches = iter(NamedDataLoader(Calls(marked, 30), num_workers=1, prefetch_factor=6))
+    for expected in range(16):
+        while not (tmp_path / str(expected + 5)).exists():
+            time.sleep(0.01)
+        assert next(batches)[0, 0] == expected
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: os._exit(len(mapped_blocks()))
+        )
+        child.start()
+        child.join()
+        assert child.exitcode == 0
 
 
 def test_blocks_are_reused():
