@@ -139,7 +139,7 @@ class Processes(Workers):
     def wait(self, seconds: float) -> None:
         self._readable = [worker for worker in self._workers if worker.link.waiting]
         if self._readable:
-            seconds = 0
+            seconds = 0  # The others are still polled: the batch that is due may be theirs.
         ready, short_end = [], time.perf_counter() + _SHORT_WAIT_SECONDS
         # Not in the pin thread, which would take the interpreter lock from the training loop.
         if self._was_wait_short and seconds and not self._pins:

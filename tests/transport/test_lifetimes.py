@@ -158,17 +158,21 @@ def mapped_blocks(pid="self"):
     return [int(end, 16) - int(start, 16) for start, end in spans]
 
 
-def test_a_child_does_not_keep_idle_blocks():
-    batches = iter(NamedDataLoader(Calls(filled, 30), num_workers=1))
-    for _ in range(10):
-        next(batches)
-    assert mapped_blocks()
+def blocks_in_a_forked_child():
     child = multiprocessing.get_context("fork").Process(
         target=lambda: os._exit(len(mapped_blocks()))
     )
     child.start()
     child.join()
-    assert child.exitcode == 0
+    return child.exitcode
+
+
+def test_a_child_does_not_keep_idle_blocks():
+    batches = iter(NamedDataLoader(Calls(filled, 30), num_workers=1))
+    for _ in range(10):
+        next(batches)
+    assert mapped_blocks()
+    assert blocks_in_a_forked_child() == 0
     assert next(batches)[0, 0] == 10
 
 
@@ -182,12 +186,7 @@ def test_a_child_does_not_keep_batches_that_have_arrived_early(tmp_path):
         while not (tmp_path / str(expected + 5)).exists():
             time.sleep(0.01)
         assert next(batches)[0, 0] == expected
-        child = multiprocessing.get_context("fork").Process(
-            target=lambda: os._exit(len(mapped_blocks()))
-        )
-        child.start()
-        child.join()
-        assert child.exitcode == 0
+        assert blocks_in_a_forked_child() == 0
 
 
 def test_blocks_are_reused():
