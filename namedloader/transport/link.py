@@ -74,15 +74,16 @@ class Link:
         self.channel.post(Request(content, *self._blocks.due()).encoded())
 
     def read(self) -> bool:
-        """Add what has arrived to `waiting` without waiting, and say whether anything had. New
-        blocks are mapped at once, so that their descriptors do not stay open."""
+        """Add what has arrived to `waiting` without waiting, and say whether anything had. Only
+        blocks that come with descriptors are mapped at once, so that those do not stay open."""
         has_read = self.channel.read()
         while self.channel.messages:
             data, descriptors = self.channel.messages.popleft()
             reply, failure = Reply.decoded(data), None
             try:
-                if reply.created:
+                if descriptors:
                     self._blocks.open(reply.created, descriptors)
+                    reply = reply._replace(created=[])
             except Exception as error:
                 if is_interruption(error):
                     raise
@@ -92,13 +93,15 @@ class Link:
 
     def receive(self, pins: bool) -> Received:
         """The oldest of the replies that are waiting."""
-        (packet, header, self._unlent, _, evicted), failure = self.waiting.popleft()
+        (packet, header, self._unlent, created, evicted), failure = self.waiting.popleft()
         blocks = self._blocks
         try:
             for block in evicted:
                 blocks.mappings.pop(block, None)
             if failure is not None:
                 return Received(header, None, failure)
+            if created:
+                blocks.open(created, [])
             held = packet.body
             body = self._bytes_of(held, packet.end) if isinstance(held, int) else held
             value = unpack(body, *packet[1:], layouts=self._layouts, borrow=self._borrow, pins=pins)

@@ -49,6 +49,7 @@ def test_running_out_of_descriptors_is_an_error(script):
     output = run_python(script("""
         if __name__ == "__main__":
             batches = iter(NamedDataLoader(Calls(filled, 4), num_workers=1))
+            time.sleep(0.5)  # So that the second batch is read along with the first.
             limits = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
             try:
