@@ -1,5 +1,6 @@
 """Raises at each call and return inside `next()` in turn, where Python runs signal handlers."""
 
+import gc
 import itertools
 import sys
 
@@ -18,6 +19,7 @@ def _strike(batches, error, place):
         if not (is_outside or _is_finalizing(frame)) and next(events) == place:
             raise error
 
+    gc.disable()  # Its callbacks would swallow the strike, and so end the sweep early.
     sys.setprofile(handler)
     try:
         return [next(batches)], False
@@ -25,6 +27,7 @@ def _strike(batches, error, place):
         return [], True
     finally:
         sys.setprofile(None)
+        gc.enable()
 
 
 def _is_finalizing(frame):
