@@ -15,13 +15,13 @@ from .collate.budget import Budget, Sizing
 from .collate.collator import DEFAULTS, CollateFunction, chosen_collate_fn, collator_behind
 from .collate.options import ConcatOption, PadOption
 from .device import targets
-from .pipeline import state
-from .pipeline.budgeted import BudgetBatches
-from .pipeline.deliver import Batches
-from .pipeline.position import Run
-from .pipeline.sampling import layers_of
-from .pipeline.settings import RunOptions, Settings, WorkerMethod
-from .pipeline.stats import Stats
+from .order.budget import BudgetBatches
+from .order.sampler import layers_of
+from .resume import stored as state
+from .resume.position import Run
+from .run.iterator import Batches
+from .run.stats import Stats
+from .settings import RunOptions, Settings, WorkerMethod
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

@@ -1,1 +1,1 @@
-"""Sampler to user, one way: schedule, fetch, workers, deliver."""
+"""The import paths that release 0.2.0 documented or pickled."""

@@ -15,9 +15,7 @@ from torch.utils.data import (
     default_convert,
 )
 
-from .loader import NamedDataLoader
-
-__all__ = ["TrainerMixin", "upgrade"]
+from ..loader import NamedDataLoader
 
 _ORDER = ("self", "dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
 _COPIED = [name for name in inspect.signature(DataLoader.__init__).parameters if name not in _ORDER]

@@ -15,11 +15,11 @@ from typing import NamedTuple
 import torch
 from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 
-from .chance import StandIn
-from .fetch import Fetcher, seed_data_pipe
-from .reading import IDLE, PLACE, STARTING, TASK
-from .records import Delivery, Recipe, Start, Task
-from .settings import process_group
+from ..read.fetcher import Fetcher, seed_data_pipe
+from ..read.reader import IDLE, PLACE, STARTING, TASK
+from ..read.records import Delivery, Recipe, Start, Task
+from ..resume.accessors import StandIn
+from ..settings import process_group
 
 # How long a worker may take over its last task when it is stopped.
 STOP_SECONDS = 5.0

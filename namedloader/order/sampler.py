@@ -14,10 +14,10 @@ import numpy as np
 from torch import Tensor
 from torch.utils import data
 
-from .chance import GLOBALS, Dials, StandIn, derived, generator_dial, seeded
-from .cursor import Bookmark, Cursor, Cut
-from .position import Run
-from .settings import Settings
+from ..resume.accessors import GLOBALS, Dials, StandIn, derived, generator_dial, seeded
+from ..resume.cursor import Bookmark, Cursor, Cut
+from ..resume.position import Run
+from ..settings import Settings
 
 # These draw from no global generator but torch's, and from that only for their first index.
 _KNOWN = {

@@ -16,14 +16,14 @@ from torch.utils.data import IterDataPipe, MapDataPipe
 
 from .._torch_private import become_worker, shard_data_pipe
 from ..errors import add_note
+from ..read.fetcher import Fetcher, seed_data_pipe
+from ..read.reader import IDLE, PLACE, SENDING, STARTING, Board, shown
+from ..read.records import Delivery, Recipe, Start, Task
+from ..settings import Ranks
 from ..transport.arguments import Arguments, unpickled
 from ..transport.failures import note_unsendable_field, without_unsendable_attributes
 from ..transport.memory import Source
 from ..transport.worker_end import HungUp, WorkerEnd
-from .fetch import Fetcher, seed_data_pipe
-from .reading import IDLE, PLACE, SENDING, STARTING, Board, shown
-from .records import Delivery, Recipe, Start, Task
-from .settings import Ranks
 
 # Asks a worker for its stack. By default it is ignored, so it cannot kill one that is starting.
 STACK_SIGNAL: int | None = getattr(signal, "SIGURG", None)

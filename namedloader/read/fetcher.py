@@ -13,11 +13,11 @@ from torch.utils.data import IterDataPipe, get_worker_info, graph_settings
 from ..collate.collator import collate_for_loader
 from ..collate.job import Allocator, Destination, Job, position_of_failed_check
 from ..errors import add_note, is_interruption
-from .chance import GLOBALS, Dials, derived, seed_globals, seeded
-from .cursor import Bookmark, Cursor, is_stateful, load_own_state, own_state
-from .reading import COLLATING, PLACE, TASK, Board, MapReader, Read, StreamReader, shown
+from ..resume.accessors import GLOBALS, Dials, derived, seed_globals, seeded
+from ..resume.cursor import Bookmark, Cursor, is_stateful, load_own_state, own_state
+from .duplicates import GeneratorWatch, StreamWatch
+from .reader import COLLATING, PLACE, TASK, Board, MapReader, Read, StreamReader, shown
 from .records import Delivery, Recipe, Start, Task
-from .traps import GeneratorWatch, StreamWatch
 
 
 class Fetcher:

@@ -29,17 +29,17 @@ from .._torch_private import (
 )
 from ..device.transfer import Mover
 from ..errors import add_note, is_interruption
+from ..read.duplicates import Comparison
+from ..read.reader import shown
+from ..read.records import Delivery
+from ..resume.position import Position, Progress, Run
+from ..settings import Settings
+from ..workers.pin_thread import Pinned, pin
+from ..workers.pool import STOP_SECONDS, Inline, Threads, Workers
+from ..workers.processes import Processes
 from .diagnosis import Death, stuck
-from .pinning import Pinned, pin
-from .position import Position, Progress, Run
-from .processes import Processes
-from .reading import shown
-from .records import Delivery
-from .schedule import Schedule, Slot
-from .settings import Settings
 from .stats import Stats, add_delivery
-from .traps import Comparison
-from .workers import STOP_SECONDS, Inline, Threads, Workers
+from .window import Schedule, Slot
 
 # Without a timeout, a wait of this length gets a warning.
 _STALL_SECONDS = 60.0

@@ -15,13 +15,13 @@ from torch.utils.data import IterDataPipe
 from .._torch_private import Unintercepted, seed_shared_by_ranks
 from ..device.transfer import Transfer
 from ..errors import is_interruption
-from .chance import Role, derived
-from .cursor import Bookmark, is_stateful
-from .position import Opening, Position, Resumption, Run
-from .records import Delivery, Start, Task
-from .sampling import Sampling, checksum
-from .settings import Settings
-from .state import following, moving_counters
+from ..order.sampler import Sampling, checksum
+from ..read.records import Delivery, Start, Task
+from ..resume.accessors import Role, derived
+from ..resume.cursor import Bookmark, is_stateful
+from ..resume.position import Opening, Position, Resumption, Run
+from ..resume.stored import following, moving_counters
+from ..settings import Settings
 
 # While one batch is late, the workers that are free go on, up to this many times the window.
 _MOST_WINDOWS = 4

@@ -10,18 +10,18 @@ import time
 from multiprocessing.process import BaseProcess
 
 from ..errors import add_note, is_interruption
+from ..read.reader import PLACE, STARTING, TASK
+from ..read.records import Delivery, Start, Task
+from ..run.diagnosis import Death
+from ..settings import Settings, process_group
 from ..tensor.containers import ATOMS
 from ..transport.arguments import Arguments
 from ..transport.channel import new_selector
 from ..transport.link import Link
 from ..transport.loans import Ledger
 from ..transport.packing import pack
-from .diagnosis import Death
-from .reading import PLACE, STARTING, TASK
-from .records import Delivery, Start, Task
-from .settings import Settings, process_group
-from .worker_process import STACK_SIGNAL, Identity, work
-from .workers import STOP_SECONDS, Activity, Workers
+from .pool import STOP_SECONDS, Activity, Workers
+from .process_main import STACK_SIGNAL, Identity, work
 
 _EXIT_SECONDS = 2.0
 _STACK_SECONDS = 1.0

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from ..resume.accessors import held_by, is_generator, state_of
 from ..tensor.arrays import ADDRESS_SPACE
 from ..tensor.containers import leaves
 from ..tensor.pickling import detached_data
-from .chance import held_by, is_generator, state_of
 
 _STREAM = "stream"
 _COMPARED_SAMPLES = 32

@@ -10,8 +10,8 @@ import torch
 from .._torch_private import name_thread
 from ..device.pinning import pinned
 from ..errors import add_note, is_interruption
-from .records import Delivery, Start, Task
-from .workers import Activity, Tray, Workers
+from ..read.records import Delivery, Start, Task
+from .pool import Activity, Tray, Workers
 
 _WAIT_SECONDS = 1.0
 

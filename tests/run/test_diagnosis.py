@@ -61,7 +61,7 @@ def test_a_timeout_says_who_waits_where(method):
 
 @posix_only
 def test_a_long_wait_gets_one_warning(monkeypatch):
-    monkeypatch.setattr("namedloader.pipeline.deliver._STALL_SECONDS", 0.7)
+    monkeypatch.setattr("namedloader.run.iterator._STALL_SECONDS", 0.7)
     go = multiprocessing.Event()
     batches = iter(NamedDataLoader(stuck_at_5(go), 4, num_workers=2))
     with warned() as texts:

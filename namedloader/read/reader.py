@@ -13,10 +13,10 @@ from typing import Any
 
 from ..collate.job import CollateError, Job
 from ..errors import add_note, is_interruption
-from .cursor import Cut
-from .gather import behind_subsets, gatherer, inner_indices
+from ..resume.cursor import Cut
+from ..run.stats import MOST_SLOW
 from .records import Recipe, Skipped, Slow
-from .stats import MOST_SLOW
+from .tables import behind_subsets, gatherer, inner_indices
 
 # What a worker is doing, where the main process can see it: a task's number, and one of the
 # stages below or else a sample's position, in its batch or in its stream.

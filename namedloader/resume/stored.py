@@ -11,12 +11,12 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from . import lightning
-from .chance import Readings, Role
+from ..integrations import lightning
+from ..order.sampler import checksum, layers_of, sampler_dials
+from ..settings import Settings
+from .accessors import Readings, Role
 from .cursor import Bookmark, Chance
 from .position import Opening, Position, Resumption, Run
-from .sampling import checksum, layers_of, sampler_dials
-from .settings import Settings
 
 STATE_VERSION = 1
 

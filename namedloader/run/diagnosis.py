@@ -5,9 +5,9 @@ from __future__ import annotations
 import signal
 from collections.abc import Sequence
 
-from .reading import COLLATING, IDLE, READING, SENDING, STARTING, shown
-from .records import Recipe, Task
-from .workers import Activity
+from ..read.reader import COLLATING, IDLE, READING, SENDING, STARTING, shown
+from ..read.records import Recipe, Task
+from ..workers.pool import Activity
 
 _STAGES = {READING: "reading", COLLATING: "collating", SENDING: "sending"}
 

@@ -1,0 +1,1 @@
+"""Task to samples to batch."""

@@ -1,0 +1,1 @@
+"""One epoch as the loop sees it."""

@@ -1,0 +1,93 @@
+"""Where an epoch's time went."""
+
+from __future__ import annotations
+
+import dataclasses
+import reprlib
+
+from ..read.records import Delivery, Skipped, Slow
+
+MOST_SLOW = 5
+_BOTTLENECK_FRACTION = 0.1
+_OUTLIER_FACTOR = 5
+
+
+@dataclasses.dataclass(repr=False)
+class Stats:
+    """What ``loader.stats()`` returns. Print it for a table that says what to change."""
+
+    #: Batches handed over.
+    batches: int = 0
+    #: Time that the loop spent inside ``iter()`` and ``next()``.
+    wait_seconds: float = 0.0
+    #: ``(index, seconds)`` of the slowest samples to read, slowest first.
+    slowest: list[Slow] = dataclasses.field(default_factory=list)
+    #: ``(index, exception)`` of each sample that ``max_skipped`` left out.
+    skipped: list[Skipped] = dataclasses.field(default_factory=list)
+    total_seconds: float = 0.0
+    # Summed over the workers.
+    read_seconds: float = 0.0
+    collate_seconds: float = 0.0
+    send_seconds: float = 0.0
+    workers: int = 0
+
+    @property
+    def wait_fraction(self) -> float:
+        """`wait_seconds` over the time from ``iter()`` to the latest batch."""
+        return min(self.wait_seconds / self.total_seconds, 1.0) if self.total_seconds else 0.0
+
+    def copy(self) -> Stats:
+        return dataclasses.replace(self, slowest=list(self.slowest), skipped=list(self.skipped))
+
+    def __reduce__(self) -> tuple[type[Stats], tuple[object, ...]]:
+        # A loader that has run must still pickle, whatever exceptions it has met.
+        fields = dataclasses.replace(self, skipped=[])
+        return Stats, tuple(vars(fields).values())
+
+    def __repr__(self) -> str:
+        if not (self.batches or self.skipped):
+            return "no batch has been loaded yet"
+        stages = {
+            "reading": self.read_seconds,
+            "collating": self.collate_seconds,
+            "sending": self.send_seconds,
+        }
+        work, count = sum(stages.values()) or 1.0, max(self.batches, 1)
+        rows = {
+            "batches": f"{self.batches:,}",
+            "waiting": f"{self.wait_seconds:.3f} s, {self.wait_fraction:.0%} of the loop's time",
+            **{k: f"{1e3 * s / count:.2f} ms a batch, {s / work:.0%}" for k, s in stages.items()},
+            "slowest": ", ".join(f"{reprlib.repr(i)} ({1e3 * s:.2f} ms)" for i, s in self.slowest),
+            "skipped": ", ".join(
+                [f"{reprlib.repr(i)} ({type(why).__name__})" for i, why in self.skipped[:MOST_SLOW]]
+                + [f"and {len(self.skipped) - MOST_SLOW} more"] * (len(self.skipped) > MOST_SLOW)
+            ),
+        }
+        table = [f"{label:<11}{text}" for label, text in rows.items() if text]
+        return "\n".join([*table, self._advice(max(stages, key=stages.__getitem__))])
+
+    def _advice(self, stage: str) -> str:
+        if self.wait_fraction < _BOTTLENECK_FRACTION:
+            return "The loader is not the bottleneck."
+        more = (
+            "Raise num_workers if cores are free" if self.workers else "Try num_workers=2 or more"
+        )
+        advice = {
+            "reading": f"{more}, or make the dataset do less for each sample.",
+            "collating": f"{more}, or return fewer and larger arrays.",
+            "sending": "Return tensors or arrays rather than Python objects, in a narrow dtype, or "
+            "try worker_method='thread'.",
+        }[stage]
+        typical = self.read_seconds / max(self.batches, 1)
+        if stage == "reading" and self.slowest and self.slowest[0][1] > _OUTLIER_FACTOR * typical:
+            advice += " A few samples are far slower than the rest: look at those first."
+        return f"The loader is the bottleneck, mostly in {stage}. {advice}"
+
+
+def add_delivery(stats: Stats, delivery: Delivery) -> None:
+    stats.read_seconds += delivery.read_seconds
+    stats.collate_seconds += delivery.collate_seconds
+    stats.send_seconds += delivery.send_seconds
+    if delivery.slowest is not None:
+        ranked = sorted([*stats.slowest, delivery.slowest], key=lambda slow: -slow.seconds)
+        stats.slowest = ranked[:MOST_SLOW]

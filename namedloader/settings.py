@@ -1,0 +1,120 @@
+"""A loader's arguments as the pipeline needs them, read once for each iterator."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import distributed
+from torch.utils.data import DataLoader, IterableDataset
+
+from ._torch_private import index_sampler
+from .collate.budget import Budget, Sizing
+from .collate.collator import collator_behind
+from .device import targets
+from .read.records import Recipe
+
+WorkerMethod = Literal["process", "thread"]
+
+
+class RunOptions(NamedTuple):
+    """Kept apart from the loader's attributes, which a subclass may use for ends of its own."""
+
+    seed: int | None = None
+    max_skipped: int = 0
+    worker_method: WorkerMethod = "process"
+    budget: Budget | None = None
+
+
+class Ranks(NamedTuple):
+    rank: int
+    world_size: int
+
+
+def process_group() -> Ranks:
+    if distributed.is_available() and distributed.is_initialized():
+        return Ranks(distributed.get_rank(), distributed.get_world_size())
+    return Ranks(0, 1)
+
+
+def ranks() -> Ranks:
+    """The process group's, or before there is one the launcher's."""
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    group = process_group()
+    is_launched = group.world_size == 1 and rank.isdigit() and size.isdigit()
+    return Ranks(int(rank), int(size)) if is_launched else group
+
+
+@dataclasses.dataclass
+class Settings:
+    recipe: Recipe
+    options: RunOptions
+    sampler: Iterable[Any]
+    generator: torch.Generator | None
+    num_workers: int
+    window: int  # How many tasks are with the workers at a time.
+    in_order: bool
+    is_persistent: bool
+    timeout: float
+    context: Any  # A multiprocessing context, or the module.
+    ranks: Ranks
+    target: torch.device | None = None
+    pins_for: torch.device | None = None
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any], options: RunOptions) -> Settings:
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        collator = collator_behind(loader.collate_fn)
+        budget = options.budget if is_stream else None
+        recipe = Recipe(
+            dataset=loader.dataset,
+            collate_fn=loader.collate_fn,
+            worker_init_fn=loader.worker_init_fn,
+            collator=collator,
+            is_stream=is_stream,
+            is_batched=loader.batch_sampler is not None or budget is not None,
+            batch_size=loader.batch_size,
+            drop_last=loader.drop_last,
+            sizing=None if budget is None else Sizing(budget, collator),
+            may_skip=options.max_skipped > 0,
+        )
+        return cls(
+            recipe=recipe,
+            options=options,
+            sampler=index_sampler(loader),
+            generator=loader.generator,
+            num_workers=loader.num_workers,
+            # A program may raise num_workers from 0, which leaves prefetch_factor unset.
+            window=loader.num_workers * (loader.prefetch_factor or 2),
+            in_order=loader.in_order,
+            is_persistent=loader.persistent_workers,
+            timeout=loader.timeout,
+            context=loader.multiprocessing_context or torch.multiprocessing,
+            ranks=ranks(),
+        )
+
+    def choose_devices(self, loader: DataLoader[Any], target: torch.device | None) -> None:
+        self.target = target
+        if target is not None and targets.has_streams(target):
+            self.pins_for = target
+        elif loader.pin_memory:
+            self.pins_for = targets.pinning_target(loader.pin_memory_device)
+
+    @property
+    def uses_processes(self) -> bool:
+        return self.num_workers > 0 and self.options.worker_method == "process"
+
+    @property
+    def copies(self) -> int:
+        """Of the dataset, each with a place of its own."""
+        return self.num_workers if self.uses_processes else 1
+
+    @functools.cached_property
+    def pipe_group(self) -> object:
+        """Over which the ranks agree on a DataPipe's seed."""
+        is_joined = distributed.is_available() and distributed.is_initialized()
+        return distributed.new_group(backend="gloo") if is_joined else None
