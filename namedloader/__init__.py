@@ -3,7 +3,7 @@
 from . import compat, integrations
 from .collate.budget import Budget
 from .collate.collator import NamedCollate, named_collate
-from .collate.job import CollateError
+from .collate.context import CollateError
 from .collate.options import Check, Concat, Pad
 from .collate.uncollate import uncollate
 from .loader import NamedDataLoader

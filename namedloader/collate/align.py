@@ -16,9 +16,22 @@ from ..tensor.carriers import named
 from ..tensor.containers import Path
 from ..tensor.named_tensor import NamedTensor
 from ..tensor.names import Names, NamingError, blank, firm, removed, shown, validated, visible
-from ..tensor.parts import Outfit, is_foreign, loses_metadata_if_named, outfit_of, plain_data
+from ..tensor.parts import (
+    TensorMetadata,
+    is_foreign,
+    loses_metadata_if_named,
+    metadata_of,
+    plain_data,
+)
 from .column import Column, Naming
-from .job import CollateError, Job, as_list_hint, describe_field, mixed_types, problem
+from .context import (
+    CollateContext,
+    CollateError,
+    as_list_hint,
+    describe_field,
+    mixed_types,
+    problem,
+)
 from .numbers import array_of_list
 from .specs import Specs
 
@@ -32,20 +45,22 @@ def is_array(value: object) -> bool:
 class Alignment:
     """:ivar is_as_given: whether no sample had to be turned or reshaped."""
 
-    def __init__(self, values: Sequence[object], path: Path, specs: Specs, job: Job) -> None:
-        self._path, self._specs, self._job = path, specs, job
+    def __init__(
+        self, values: Sequence[object], path: Path, specs: Specs, context: CollateContext
+    ) -> None:
+        self._path, self._specs, self._context = path, specs, context
         tensors = self._tensors = self._as_tensors(values)
-        outfits = [outfit_of(tensor).of_a_result() for tensor in tensors]
+        found = [metadata_of(tensor).of_a_result() for tensor in tensors]
         with subclasses_disabled():
             self._shapes = [tensor.shape if not tensor.is_nested else () for tensor in tensors]
-        self._own = [o.names or blank(len(s)) for o, s in zip(outfits, self._shapes, strict=True)]
+        self._own = [o.names or blank(len(s)) for o, s in zip(found, self._shapes, strict=True)]
         # Under pad= or concat=, an empty sample such as `torch.tensor([])` decides no rank.
         filled = [i for i, shape in enumerate(self._shapes) if 0 not in shape]
         widest = max(range(len(tensors)), key=lambda i: len(self._shapes[i]))
         self._model = 0 if not specs.free else filled[0] if filled else widest
         self.is_as_given = True
 
-        carriers = [outfit.cls for outfit in outfits if outfit.names is not None]
+        carriers = [metadata.cls for metadata in found if metadata.names is not None]
         wanted, batch_at = self._wanted()
         names = None
         if wanted is not None or carriers:
@@ -54,10 +69,10 @@ class Alignment:
         cls = Tensor if names is None else carriers[0] if carriers else NamedTensor
         ndim = len(self._shapes[0] if names is None else names)
         self.column = Column(
-            Naming.of(path, specs, Outfit(cls, names), ndim, batch_at), job, tensors
+            Naming.of(path, specs, TensorMetadata(cls, names), ndim, batch_at), context, tensors
         )
         self.column.is_foreign = names is None and any(map(is_foreign, tensors))
-        held = [outfit.attributes or {} for outfit in outfits]
+        held = [metadata.attributes or {} for metadata in found]
         keys = dict.fromkeys(key for attributes in held for key in attributes)
         self.column.attributes = {key: [each.get(key) for each in held] for key in keys}
 
@@ -73,7 +88,7 @@ class Alignment:
         ]
 
     def _as_tensor(self, values: Sequence[Any], position: int) -> Tensor:
-        value, job = values[position], self._job
+        value, context = values[position], self._context
         if isinstance(value, Tensor):
             return value
         is_named = self._specs.names is not None or self._specs.other_names is not None
@@ -85,16 +100,16 @@ class Alignment:
         except (NamingError, TypeError, ValueError) as error:
             kinds = (NamingError, TypeError)
             kind: type[Exception] = next((k for k in kinds if isinstance(error, k)), CollateError)
-            text = f"in {job.sample(position)}, {error}"
+            text = f"in {context.sample(position)}, {error}"
             if kind is not NamingError:
                 text += f" Return numbers, or pass {as_list_hint(self._path)}."
-            raise job.error(self._path, text, position, kind) from None
+            raise context.error(self._path, text, position, kind) from None
         try:
             if value is not None and isinstance(values[0], np.ndarray):
                 return torch.as_tensor(value)  # Stock does so after a first array.
         except (TypeError, ValueError, RuntimeError):
             pass
-        raise mixed_types(self._path, job, values, position, TypeError)
+        raise mixed_types(self._path, context, values, position, TypeError)
 
     def _from_array(self, value: Any, position: int) -> Tensor:
         if not holds_numbers(value):
@@ -104,7 +119,7 @@ class Alignment:
             return named(value if value.values.flags.writeable else value.copy())
         if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
             field = describe_field(self._path)
-            self._job.warn(
+            self._context.warn(
                 f"mask of {field}",
                 f"{field} is a masked array. A tensor has no mask, so the values under it become "
                 "data. Return array.filled(value), and the mask as another field.",
@@ -142,11 +157,11 @@ class Alignment:
         for i, tensor in enumerate(self._tensors):
             if loses_metadata_if_named(tensor):
                 text = (
-                    f"{self._job.sample(i)} is a {type(tensor).__name__}, whose own metadata would "
-                    "be lost if it were named. Leave the field unnamed, convert it with "
+                    f"{self._context.sample(i)} is a {type(tensor).__name__}, whose own metadata "
+                    "would be lost if it were named. Leave the field unnamed, convert it with "
                     f".as_subclass(torch.Tensor), or pass {as_list_hint(self._path)}."
                 )
-                raise self._job.error(self._path, text, i)
+                raise self._context.error(self._path, text, i)
 
     def _aligned(self, wanted: Names | None) -> Names:
         """Turn each tensor to the order of the names, and return those."""
@@ -167,10 +182,10 @@ class Alignment:
             names = _completed(names, [firm(own[i])[at] for at in order])
         batch_dim = self._specs.batch_dim
         if batch_dim is not None and batch_dim in names:
-            raise self._job.error(
+            raise self._context.error(
                 self._path,
-                f"{self._job.sample(0)} has names {names}, which include the batch dimension's. "
-                "Rename that dimension, or choose another batch_dim=.",
+                f"{self._context.sample(0)} has names {names}, which include the batch "
+                "dimension's. Rename that dimension, or choose another batch_dim=.",
                 0,
             )
         for place in range(ndim):
@@ -203,7 +218,7 @@ class Alignment:
                 is_swapped = (order[a] < order[b]) != (other[a] < other[b])
                 if is_swapped and self._shapes[i][order[a]] == self._shapes[i][order[b]] > 1:
                     field = describe_field(self._path)
-                    return self._job.warn(
+                    return self._context.warn(
                         f"transposed {field}",
                         f"{field}: only some samples have {shown(names[a])!r} and "
                         f"{shown(names[b])!r} swapped, and they are swapped back. If that was an "
@@ -212,10 +227,10 @@ class Alignment:
                     )
 
     def _mismatch(self, position: int, first: int, wanted: Names | None) -> Exception:
-        sample, own = self._job.sample(position), visible(self._own[position])
+        sample, own = self._context.sample(position), visible(self._own[position])
         if wanted is None or _order(firm(self._own[position]), wanted) is not None:
             text = (
-                f"{sample} has names {own}, but {self._job.sample(first)} has "
+                f"{sample} has names {own}, but {self._context.sample(first)} has "
                 f"{visible(self._own[first])}. Give every sample the same names; their order may "
                 "differ."
             )
@@ -229,7 +244,7 @@ class Alignment:
                 f"{sample} has names {own}, but names= gives {wanted}. It can name unnamed "
                 "dimensions or reorder named ones; to change a name, use rename() in the dataset."
             )
-        return self._job.error(self._path, text, position)
+        return self._context.error(self._path, text, position)
 
 
 def _is_empty_list(value: object) -> bool:

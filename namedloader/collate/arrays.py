@@ -20,11 +20,11 @@ from ..tensor.base import is_dense
 from ..tensor.containers import Path
 from ..tensor.named_tensor import NamedTensor
 from ..tensor.names import NamingError
-from ..tensor.parts import has_only_names, have_same_attributes, outfit_of, plain_data
+from ..tensor.parts import has_only_names, have_same_attributes, metadata_of, plain_data
 from . import checks
 from .align import Alignment
 from .column import Column, Naming, Rows
-from .job import CollateError, Job
+from .context import CollateContext, CollateError
 from .numbers import is_one_type, rows_of_lists
 from .specs import Specs
 from .stack import Unlike, stack, stack_alike
@@ -40,60 +40,66 @@ class Arrays:
         self._path, self._specs = path, specs
         self._namings: dict[object, Naming | None] = {}
 
-    def from_tensors(self, values: Sequence[Any], job: Job, waiting: list[Column] | None) -> object:
+    def from_tensors(
+        self, values: Sequence[Any], context: CollateContext, waiting: list[Column] | None
+    ) -> object:
         first = values[0]
         # A plain tensor's names depend on its rank alone, unless they are native.
         key = first._names if type(first) is NamedTensor else _key_of_plain(first)
-        naming = self._namings.get(key) or self._naming(key, first, job)
+        naming = self._namings.get(key) or self._naming(key, first, context)
         if naming is not None:
             if type(values) is Stacked:
-                return self.completed(_of_stacked(values, naming, job), waiting)
+                return self.completed(_of_stacked(values, naming, context), waiting)
             if type(values) is Alike or _have_only_the_same_names(values):
                 try:
                     if waiting is None and self._specs.check is None:
                         # Stacking looks at all else that samples must share.
-                        return stack_alike(values, naming, job)
-                    return self.completed(_of_tensors(values, naming, job), waiting)
+                        return stack_alike(values, naming, context)
+                    return self.completed(_of_tensors(values, naming, context), waiting)
                 except Unlike:
                     pass
-        return self.from_anything(values, job, waiting)
+        return self.from_anything(values, context, waiting)
 
-    def from_numpy(self, values: Sequence[Any], job: Job, waiting: list[Column] | None) -> object:
+    def from_numpy(
+        self, values: Sequence[Any], context: CollateContext, waiting: list[Column] | None
+    ) -> object:
         first = values[0]
-        naming = self._namings.get(first.ndim) or self._naming(first.ndim, first, job)
+        naming = self._namings.get(first.ndim) or self._naming(first.ndim, first, context)
         column = None
-        if naming is not None and job.has_real_memory:
+        if naming is not None and context.has_real_memory:
             is_stacked = type(values) is Stacked
-            column = (_of_stacked if is_stacked else _of_numpy)(values, naming, job)
+            column = (_of_stacked if is_stacked else _of_numpy)(values, naming, context)
         if column is None:
-            return self.from_anything(values, job, waiting)
+            return self.from_anything(values, context, waiting)
         return self.completed(column, waiting)
 
-    def from_lists(self, values: Sequence[Any], job: Job, waiting: list[Column] | None) -> object:
+    def from_lists(
+        self, values: Sequence[Any], context: CollateContext, waiting: list[Column] | None
+    ) -> object:
         # A check judges each sample in its own dtype.
         rows = rows_of_lists(values, needs_one_type=self._specs.check is not None)
-        if rows is not None and job.has_real_memory:
+        if rows is not None and context.has_real_memory:
             ndim = rows.array.ndim
-            naming = self._namings.get(ndim) or self._naming(ndim, rows.array, job)
+            naming = self._namings.get(ndim) or self._naming(ndim, rows.array, context)
             if naming is not None:
-                column = Column(naming, job)
+                column = Column(naming, context)
                 column.rows = rows
                 return self.completed(column, waiting)
-        return self.from_anything(values, job, waiting)
+        return self.from_anything(values, context, waiting)
 
     def from_anything(
-        self, values: Sequence[Any], job: Job, waiting: list[Column] | None
+        self, values: Sequence[Any], context: CollateContext, waiting: list[Column] | None
     ) -> object:
-        return self.completed(self.aligned(values, job), waiting)
+        return self.completed(self.aligned(values, context), waiting)
 
-    def aligned(self, values: Sequence[Any], job: Job) -> Column:
-        return Alignment(list(values), self._path, self._specs, job).column
+    def aligned(self, values: Sequence[Any], context: CollateContext) -> Column:
+        return Alignment(list(values), self._path, self._specs, context).column
 
-    def of_numbers(self, batch: Tensor, job: Job) -> Column:
-        naming = self._namings.get(0) or self._naming(0, batch[0], job)
+    def of_numbers(self, batch: Tensor, context: CollateContext) -> Column:
+        naming = self._namings.get(0) or self._naming(0, batch[0], context)
         if naming is None:
-            return self.aligned(batch.unbind(), job)
-        column = Column(naming, job)
+            return self.aligned(batch.unbind(), context)
+        column = Column(naming, context)
         column.stacked = batch
         return column
 
@@ -106,13 +112,15 @@ class Arrays:
         waiting.append(column)
         return column
 
-    def _naming(self, key: object, sample: Tensor | Array, job: Job) -> Naming | None:
+    def _naming(
+        self, key: object, sample: Tensor | Array, context: CollateContext
+    ) -> Naming | None:
         """None if a sample like this one has to be turned, or is an error."""
         if key is None:
             return None
         if key not in self._namings:
             try:
-                alignment = Alignment([sample], self._path, self._specs, job)
+                alignment = Alignment([sample], self._path, self._specs, context)
             except (CollateError, NamingError, TypeError):  # Aligning the batch says it better.
                 return None
             if len(self._namings) >= _MOST_NAMINGS:
@@ -123,7 +131,7 @@ class Arrays:
 
 def _key_of_plain(tensor: Tensor) -> object:
     if native.AVAILABLE and native.has_names(tensor):
-        return Tensor, outfit_of(tensor).names
+        return Tensor, metadata_of(tensor).names
     return tensor.ndim
 
 
@@ -134,31 +142,31 @@ def _have_only_the_same_names(values: Sequence[Tensor]) -> bool:
         return False
 
 
-def _of_tensors(values: Sequence[Tensor], naming: Naming, job: Job) -> Column:
+def _of_tensors(values: Sequence[Tensor], naming: Naming, context: CollateContext) -> Column:
     first = values[0]
     with subclasses_disabled():
         if not (is_one_type(values) and is_dense(first)) or native.any_has_names(values):
             raise Unlike
         if type(first) is Tensor and len(set(map(Tensor.dim, values))) > 1:
             raise Unlike
-    return Column(naming, job, values)
+    return Column(naming, context, values)
 
 
-def _of_stacked(values: Any, naming: Naming, job: Job) -> Column:
-    column = Column(naming, job)
+def _of_stacked(values: Any, naming: Naming, context: CollateContext) -> Column:
+    column = Column(naming, context)
     column.stacked = values.tensor
     if type(values.tensor) is not Tensor:
         column.stacked = plain_data(values.tensor).detach()
     return column
 
 
-def _of_numpy(values: Sequence[Array], naming: Naming, job: Job) -> Column | None:
+def _of_numpy(values: Sequence[Array], naming: Naming, context: CollateContext) -> Column | None:
     first = values[0]
     # From three dimensions on, torch keeps a layout such as channels-last.
     is_plain = 0 < first.ndim < 3 or (first.ndim > 0 and first.flags.c_contiguous)
     if not (is_plain and first.dtype in TORCH_DTYPES and is_one_type(values)):
         return None
-    column = Column(naming, job)
+    column = Column(naming, context)
     try:
         lengths = list(map(len, values))
         if naming.is_ragged:
@@ -166,7 +174,7 @@ def _of_numpy(values: Sequence[Array], naming: Naming, job: Job) -> Column | Non
                 return None
             column.rows = Rows(np.concatenate(values, dtype=first.dtype, casting="no"), lengths)
         elif lengths.count(lengths[0]) == len(lengths):
-            column.stacked, target = job.empty_array((len(values), *first.shape), first.dtype)
+            column.stacked, target = context.empty_array((len(values), *first.shape), first.dtype)
             joined = target.reshape(sum(lengths), *first.shape[1:])
             np.concatenate(values, out=joined, casting="no")
         else:

@@ -17,8 +17,8 @@ from ..tensor.carriers import names_of
 from ..tensor.containers import leaves
 from ..tensor.names import validated
 from .collator import NamedCollate, specs_of
+from .context import CollateContext, CollateError, Destination
 from .convert import Conversion
-from .job import CollateError, Destination, Job
 from .specs import Specs
 
 
@@ -120,8 +120,8 @@ class Sizing:
         return [groups[i] for i in shuffled(len(groups), padded)], refusals
 
     def _size_of(self, sample: object, index: object) -> int:
-        job = Job(Destination.OUR_LOADER, lambda key, text: None, indices=[index])
-        named = Conversion(job, keeps_types=False).of(sample, (), self._specs)
+        context = CollateContext(Destination.OUR_LOADER, lambda key, text: None, indices=[index])
+        named = Conversion(context, keeps_types=False).of(sample, (), self._specs)
         sizes = [
             leaf.shape[names_of(leaf).index(self.dim)]
             for _, leaf in leaves(named)

@@ -13,12 +13,17 @@ import torch
 
 from ..tensor.containers import Kind, Path, keys_of, kind_of
 from ..tensor.parts import has_only_names, have_same_attributes
-from .job import Job, as_list_hint, describe_field, mixed_types
+from .context import CollateContext, as_list_hint, describe_field, mixed_types
 from .table import OWN_TYPES, Alike, Table
 
 
 def columns_of(
-    values: Sequence[Any], kind: Kind, keys: list[Any], optional: list[Any], path: Path, job: Job
+    values: Sequence[Any],
+    kind: Kind,
+    keys: list[Any],
+    optional: list[Any],
+    path: Path,
+    context: CollateContext,
 ) -> list[Sequence[Any]]:
     """A mapping that lacks an `optional` key has None there."""
     if type(values) is Table:
@@ -35,7 +40,7 @@ def columns_of(
             if len(cells) != width * len(values) or len(set(map(len, values))) > 1:
                 raise ValueError("the samples differ in length.")
         except (TypeError, ValueError):
-            _explain_lengths(values, path, job)
+            _explain_lengths(values, path, context)
             raise
     else:
         getter = itemgetter if kind is Kind.MAPPING else attrgetter
@@ -44,9 +49,9 @@ def columns_of(
                 rows = map(getter(*keys), values)
                 cells = functools.reduce(iconcat, rows, cells) if width > 1 else list(rows)
             if kind is Kind.MAPPING and sum(map(len, values)) > width * len(values):
-                _warn_of_extra_keys(values, path, job)
+                _warn_of_extra_keys(values, path, context)
         except (LookupError, TypeError, AttributeError):
-            _explain_keys(values, kind, keys, path, job)
+            _explain_keys(values, kind, keys, path, context)
             raise
     alike = _alike_fields(cells, width)
     return [Alike(cells[i::width]) if alike[i] else cells[i::width] for i in range(width)]
@@ -65,42 +70,44 @@ def _alike_fields(cells: list[Any], width: int) -> list[bool]:
     return [False] * width
 
 
-def _explain_lengths(values: Sequence[Any], path: Path, job: Job) -> None:
+def _explain_lengths(values: Sequence[Any], path: Path, context: CollateContext) -> None:
     for i, value in enumerate(values):
         if not hasattr(value, "__len__") or (torch.is_tensor(value) and value.ndim == 0):
-            raise mixed_types(path, job, values, i, TypeError) from None
+            raise mixed_types(path, context, values, i, TypeError) from None
         if len(value) != len(values[0]):
             text = (
-                f"{job.sample(i)} has {len(value)} items, but {job.sample(0)} has "
+                f"{context.sample(i)} has {len(value)} items, but {context.sample(0)} has "
                 f"{len(values[0])}. Each element in the batch should be of equal size: for numbers "
                 "of varying length, name the dimension with names= and pass pad= or concat=. For "
                 f"anything else, pass {as_list_hint(path)}."
             )
-            raise job.error(path, text, i) from None
+            raise context.error(path, text, i) from None
 
 
-def _explain_keys(values: Sequence[Any], kind: Kind, keys: list[Any], path: Path, job: Job) -> None:
+def _explain_keys(
+    values: Sequence[Any], kind: Kind, keys: list[Any], path: Path, context: CollateContext
+) -> None:
     for i, value in enumerate(values):
         if kind_of(value) is not kind:
-            raise mixed_types(path, job, values, i, TypeError) from None
+            raise mixed_types(path, context, values, i, TypeError) from None
         present = keys_of(value, kind)
         for key in keys:
             if key not in present:
                 text = (
-                    f"{job.sample(i)} has no key {key!r}, which {job.sample(0)} has. Give every "
-                    f"sample the same keys, or pass {as_list_hint((*path, key))}."
+                    f"{context.sample(i)} has no key {key!r}, which {context.sample(0)} has. Give "
+                    f"every sample the same keys, or pass {as_list_hint((*path, key))}."
                 )
                 error = KeyError if kind is Kind.MAPPING else TypeError
-                raise job.error(path, text, i, error) from None
+                raise context.error(path, text, i, error) from None
 
 
-def _warn_of_extra_keys(values: Sequence[Any], path: Path, job: Job) -> None:
+def _warn_of_extra_keys(values: Sequence[Any], path: Path, context: CollateContext) -> None:
     holders = {key: i for i, value in enumerate(values) for key in value if key not in values[0]}
     for key, i in holders.items():
         name = describe_field((*path, key))
         # Python shows a warning once for each text, so a position in the batch stays out of it.
-        holder = "a later sample" if job.indices is None else job.sample(i)
-        job.warn(
+        holder = "a later sample" if context.indices is None else context.sample(i)
+        context.warn(
             name,
             f"{name} is dropped: {holder} has it, but the first sample of its batch does not. "
             f"Give every sample the same keys, or pass {as_list_hint((*path, key))}.",

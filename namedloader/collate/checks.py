@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._torch_private import subclasses_disabled
 from ..tensor.base import is_dense
-from ..tensor.parts import dressed, plain_data
+from ..tensor.parts import plain_data, with_metadata
 from .column import Column
 from .options import Check
 from .stack import MISMATCH, dtype_of, stacked
@@ -28,16 +28,16 @@ def apply(check: object, column: Column) -> None:
         shape = whole.shape[1:] if is_stack else None
         if (is_stack or not check.sizes) and not _form_complaint(check, whole.dtype, shape, column):
             return
-    job, path = column.job, column.naming.path
+    context, path = column.context, column.naming.path
     for i, tensor in enumerate(column.tensors):
         try:
             complaint = _complaint(check, plain_data(tensor), column, i, are_values_good)
         except Exception as error:
-            text = f"checking {job.sample(i)} raised {type(error).__name__}: {error}"
-            raise job.failed_check(path, text, i) from error
+            text = f"checking {context.sample(i)} raised {type(error).__name__}: {error}"
+            raise context.failed_check(path, text, i) from error
         if complaint is not None:
-            text = f"{job.sample(i)} {complaint}. Correct the sample, or relax its Check."
-            raise job.failed_check(path, text, i)
+            text = f"{context.sample(i)} {complaint}. Correct the sample, or relax its Check."
+            raise context.failed_check(path, text, i)
 
 
 def _whole(column: Column) -> Tensor | None:
@@ -57,7 +57,7 @@ def _whole(column: Column) -> Tensor | None:
         try:
             if naming.is_ragged:
                 return torch.cat([t if t.ndim == 1 else Tensor.flatten(t) for t in tensors])
-            whole = stacked(tensors, 0, column.job)
+            whole = stacked(tensors, 0, column.context)
         except MISMATCH:
             return None
     if not whole.requires_grad:
@@ -94,7 +94,7 @@ def _complaint(
     if not column.is_foreign:
         lists: dict[str, Any] = column.attributes or {}
         own = {key: each[position] for key, each in lists.items()}
-        subject = dressed(subject.detach(), column.naming.sample._replace(attributes=own))
+        subject = with_metadata(subject.detach(), column.naming.sample._replace(attributes=own))
     verdict = check.test(subject)
     if isinstance(verdict, (Tensor, np.ndarray)):
         verdict = (plain_data(verdict) if isinstance(verdict, Tensor) else verdict).all()

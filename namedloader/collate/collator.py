@@ -13,8 +13,8 @@ from .. import _torch_private
 from ..tensor.containers import Kind
 from ..tensor.names import validated
 from .column import Column
+from .context import CollateContext, CollateError, Destination
 from .convert import Conversion
-from .job import CollateError, Destination, Job
 from .layout import Layout
 from .options import ConcatOption, PadOption, as_concats, as_pads, require_compatible
 from .plan import Branch, Field, completed
@@ -95,11 +95,15 @@ class NamedCollate:
     def __call__(self, samples: Any) -> Any:
         if _torch_private.in_stock_worker():
             # Allocate in shared memory, so that torch need not copy again.
-            job = Job(Destination.STOCK_WORKER, self._warn, _torch_private.shared_empty)
+            context = CollateContext(
+                Destination.STOCK_WORKER, self._warn, _torch_private.shared_empty
+            )
         else:
             in_ours = get_worker_info() is not None
-            job = Job(Destination.OUR_WORKER if in_ours else Destination.CALLER, self._warn)
-        return collate_for_loader(self, samples, job)
+            context = CollateContext(
+                Destination.OUR_WORKER if in_ours else Destination.CALLER, self._warn
+            )
+        return collate_for_loader(self, samples, context)
 
     def _warn(self, key: str, text: str) -> None:
         # The plain function serves every caller, each of whom should hear of it.
@@ -107,25 +111,25 @@ class NamedCollate:
             self._warned.add(key)
             warnings.warn(text, stacklevel=2)
 
-    def _collate(self, samples: Sequence[object], job: Job) -> object:
+    def _collate(self, samples: Sequence[object], context: CollateContext) -> object:
         if isinstance(samples, (list, tuple)) and not samples:
             raise IndexError("cannot collate an empty batch. Pass at least one sample.")
         if self._registry != _torch_private.collate_functions:  # Which every choice depends on.
             self._plan = Field((), self._specs)
             self._registry = dict(_torch_private.collate_functions)
         if self.layout is None:
-            return self._plan.collate(samples, job, None)
+            return self._plan.collate(samples, context, None)
         columns: list[Column] = []
-        tree = self._plan.collate(samples, job, columns)
-        extras = self.layout.arrange(columns, job)
+        tree = self._plan.collate(samples, context, columns)
+        extras = self.layout.arrange(columns, context)
         return completed(_with_extras(tree, extras) if extras else tree)
 
 
 class NamedConvert(NamedCollate):
     """Stands in for NamedCollate when the loader does no batching."""
 
-    def _collate(self, samples: object, job: Job) -> object:
-        return Conversion(job, keeps_types=False).of(
+    def _collate(self, samples: object, context: CollateContext) -> object:
+        return Conversion(context, keeps_types=False).of(
             samples, (), self._specs._replace(batch_dim=None)
         )
 
@@ -168,9 +172,9 @@ def collator_behind(collate_fn: object) -> NamedCollate | None:
     return None
 
 
-def collate_for_loader(collator: NamedCollate, samples: Any, job: Job) -> object:
-    job.has_real_memory = not _torch_private.is_intercepted()
-    return collator._collate(samples, job)
+def collate_for_loader(collator: NamedCollate, samples: Any, context: CollateContext) -> object:
+    context.has_real_memory = not _torch_private.is_intercepted()
+    return collator._collate(samples, context)
 
 
 def specs_of(collator: NamedCollate) -> Specs:

@@ -11,9 +11,9 @@ from torch import Tensor
 from ..tensor.arrays import Array
 from ..tensor.containers import Path
 from ..tensor.names import Names, inserted, visible
-from ..tensor.parts import Outfit, dressed
+from ..tensor.parts import TensorMetadata, with_metadata
 from ..tensor.pickling import portable
-from .job import Job
+from .context import CollateContext
 from .specs import Specs
 
 
@@ -23,14 +23,14 @@ class Naming(NamedTuple):
     path: Path
     specs: Specs
     names: Names  # A sample's, as the user sees them.
-    sample: Outfit
-    batch: Outfit
+    sample: TensorMetadata
+    batch: TensorMetadata
     batch_at: int | None  # Set if names= places the batch dimension.
     is_ragged: bool  # Whether it has a dimension that is padded or joined.
 
     @classmethod
     def of(
-        cls, path: Path, specs: Specs, sample: Outfit, ndim: int, batch_at: int | None
+        cls, path: Path, specs: Specs, sample: TensorMetadata, ndim: int, batch_at: int | None
     ) -> Naming:
         batch, names = sample, (None,) * ndim
         if sample.names is not None:
@@ -60,8 +60,10 @@ class Column:
     is_foreign = False
     result: Tensor
 
-    def __init__(self, naming: Naming, job: Job, tensors: Sequence[Tensor] | None = None) -> None:
-        self.naming, self.job, self._tensors = naming, job, tensors
+    def __init__(
+        self, naming: Naming, context: CollateContext, tensors: Sequence[Tensor] | None = None
+    ) -> None:
+        self.naming, self.context, self._tensors = naming, context, tensors
 
     @property
     def tensors(self) -> Sequence[Tensor]:
@@ -77,18 +79,18 @@ class Column:
         self._tensors, self.stacked, self.rows = tensors, None, None
 
     def error(self, text: str, position: int | None = None) -> Exception:
-        return self.job.error(self.naming.path, text, position)
+        return self.context.error(self.naming.path, text, position)
 
-    def finish(self, batch: Tensor, outfit: Outfit) -> Tensor:
+    def finish(self, batch: Tensor, metadata: TensorMetadata) -> Tensor:
         if self.attributes:
-            outfit = outfit._replace(attributes=self.attributes)
-        return finished(batch, outfit, self.job)
+            metadata = metadata._replace(attributes=self.attributes)
+        return finished(batch, metadata, self.context)
 
 
-def finished(batch: Tensor, outfit: Outfit, job: Job) -> Tensor:
-    cls, names, attributes = outfit
+def finished(batch: Tensor, metadata: TensorMetadata, context: CollateContext) -> Tensor:
+    cls, names, attributes = metadata
     if names is None and not attributes:
         return batch
-    batch = dressed(batch, outfit)
+    batch = with_metadata(batch, metadata)
     # A stock loader would refuse native names, and drop the attributes of a plain tensor.
-    return portable(batch) if cls is Tensor is type(batch) and job.is_for_stock else batch
+    return portable(batch) if cls is Tensor is type(batch) and context.is_for_stock else batch

@@ -10,11 +10,11 @@ from torch import Tensor
 from ..tensor.arrays import from_array, holds_numbers, is_data_array, is_xarray_dataset
 from ..tensor.carriers import named
 from ..tensor.containers import Kind, Path, items_of, kind_of, rebuilt
-from ..tensor.parts import Outfit, outfit_of, plain_data
+from ..tensor.parts import TensorMetadata, metadata_of, plain_data
 from . import checks
 from .align import Alignment, is_array
 from .column import finished
-from .job import Job
+from .context import CollateContext
 from .numbers import alone, list_rank
 from .specs import Specs, for_children, require_none, require_somewhere
 
@@ -48,8 +48,8 @@ def is_array_as_list(value: object, specs: Specs) -> bool:
 class Conversion:
     """:param keeps_types: unless it does, it also converts as `default_convert` would."""
 
-    def __init__(self, job: Job, *, keeps_types: bool) -> None:
-        self._job, self._keeps_types = job, keeps_types
+    def __init__(self, context: CollateContext, *, keeps_types: bool) -> None:
+        self._context, self._keeps_types = context, keeps_types
 
     def of(self, value: Any, path: Path, specs: Specs) -> object:
         has_specs = specs.is_about_arrays or specs.other_names is not None
@@ -85,17 +85,17 @@ class Conversion:
     def _array(self, value: Any, path: Path, specs: Specs) -> object:
         is_number = isinstance(value, (int, float, np.generic))
         given = alone(value) if is_number else value
-        column = Alignment([given], path, specs, self._job).column
+        column = Alignment([given], path, specs, self._context).column
         if specs.check is not None:
             checks.apply(specs.check, column)
-        outfit = column.naming.sample
-        if outfit.names is None or (specs.names is None and specs.other_names is None):
+        metadata = column.naming.sample
+        if metadata.names is None or (specs.names is None and specs.other_names is None):
             is_kept = self._keeps_types or isinstance(value, (int, float))
             return value if is_kept and not isinstance(value, np.float64) else self._as_it_is(value)
         lists: dict[str, Any] = column.attributes or {}
         own = {key: each[0] for key, each in lists.items()}
         view = plain_data(column.tensors[0]).as_subclass(Tensor)
-        return finished(view, outfit._replace(attributes=own or None), self._job)
+        return finished(view, metadata._replace(attributes=own or None), self._context)
 
     def _as_it_is(self, value: Any) -> object:
         if self._keeps_types:
@@ -107,8 +107,10 @@ class Conversion:
                 return value
             array = np.asarray(value)
             return from_array(array if array.flags.writeable else array.copy())
-        if self._job.is_for_stock:
-            cls, names, attributes = outfit_of(value).of_a_result()
+        if self._context.is_for_stock:
+            cls, names, attributes = metadata_of(value).of_a_result()
             if cls is Tensor and names is not None:
-                return finished(plain_data(value), Outfit(cls, names, attributes), self._job)
+                return finished(
+                    plain_data(value), TensorMetadata(cls, names, attributes), self._context
+                )
         return value

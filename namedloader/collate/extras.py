@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..tensor.arrays import Array
 from ..tensor.names import Names
-from ..tensor.parts import Outfit
+from ..tensor.parts import TensorMetadata
 from .column import Column, finished
-from .job import CPU, CollateError
+from .context import CPU, CollateError
 from .options import Concat, Pad, shifted_paths
 from .ragged import Ragged, masks_of
 
@@ -23,9 +23,9 @@ INDEXES = "_indexes"
 def _extra(array: Array, like: Ragged, names: Names) -> Tensor:
     """With the carrier and the device of the data that it describes."""
     column = like.column
-    data = column.job.tensor_of(array)
+    data = column.context.tensor_of(array)
     data = data if like.device == CPU else data.to(like.device)
-    return finished(data, Outfit(column.naming.sample.cls, names), column.job)
+    return finished(data, TensorMetadata(column.naming.sample.cls, names), column.context)
 
 
 def of_pad(
@@ -81,7 +81,7 @@ def _shift(column: Column, dim: str, counts: Sequence[int]) -> None:
     shifted, offset = [], 0
     for i, (tensor, count) in enumerate(zip(column.tensors, counts, strict=True)):
         if tensor.numel():
-            sample, dtype = column.job.sample(i), tensor.dtype
+            sample, dtype = column.context.sample(i), tensor.dtype
             if dtype.is_floating_point or dtype.is_complex or dtype is torch.bool:
                 text = f"shift= is for indices, but {sample} has dtype {dtype}. Return integers."
                 raise column.error(text, i)

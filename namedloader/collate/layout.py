@@ -15,7 +15,7 @@ from ..limits import memory_limit
 from ..tensor.containers import format_path
 from . import extras
 from .column import Column
-from .job import CollateError, Job, describe_field
+from .context import CollateContext, CollateError, describe_field
 from .options import Concat, Pad, size_rules
 from .ragged import Padding, Placement, Ragged
 from .stack import stack
@@ -52,7 +52,7 @@ class Layout:
         }
         self.joined = [concat.dim for concat in concats]
 
-    def arrange(self, columns: list[Column], job: Job) -> dict[str, Tensor]:
+    def arrange(self, columns: list[Column], context: CollateContext) -> dict[str, Tensor]:
         """Set each column's `result`, and return the extra fields."""
         with subclasses_disabled():
             uneven = [Ragged(column) for column in columns if column.naming.is_ragged]
@@ -69,7 +69,7 @@ class Layout:
                     extras.shift(concat, _agreed(concat.dim, extents[concat.dim]), columns)
                     for ragged in uneven:
                         ragged.measure()
-            sizes = {dim: self._common_size(dim, extents[dim], job) for dim in self.rules}
+            sizes = {dim: self._common_size(dim, extents[dim], context) for dim in self.rules}
             plans = [
                 r.placed(self._paddings(r.column, sizes), self._joined_at(r.column)) for r in uneven
             ]
@@ -86,7 +86,7 @@ class Layout:
         _, step, size = self.rules[dim]
         return size if size is not None else -(-longest // step) * step if step else longest
 
-    def _common_size(self, dim: str, extents: list[Extent], job: Job) -> int:
+    def _common_size(self, dim: str, extents: list[Extent], context: CollateContext) -> int:
         pad = self.pads[self.rules[dim].number]
         longest = max([max(extent.sizes) for extent in extents])
         size = self.padded_size(dim, longest)
@@ -94,14 +94,14 @@ class Layout:
             widest = next(extent for extent in extents if longest in extent.sizes)
             position = widest.sizes.index(longest)
             raise widest.column.error(
-                f"dimension {dim!r} has size {longest} in {job.sample(position)}, more than Pad's "
-                f"to={size}. Raise to=, or pass truncate=True.",
+                f"dimension {dim!r} has size {longest} in {context.sample(position)}, more than "
+                f"Pad's to={size}. Raise to=, or pass truncate=True.",
                 position,
             )
         if len(extents) > 1:
-            _warn_of_filled_masks(pad, extents, job)
+            _warn_of_filled_masks(pad, extents, context)
             if pad.lengths is None and pad.mask is None and (found := _difference(dim, extents)):
-                job.warn(f"sizes of {dim}", str(found))
+                context.warn(f"sizes of {dim}", str(found))
         for extent in extents if longest > size else ():
             extent.ragged.cut(extent.dim, size, pad.side == "left")
         return size
@@ -174,9 +174,9 @@ def _difference(dim: str, extents: list[Extent]) -> Exception | None:
         if list(other.sizes) != expected:
             i = next(i for i, size in enumerate(other.sizes) if size != expected[i])
             return other.column.error(
-                f"dimension {dim!r} has size {other.sizes[i]} in {other.column.job.sample(i)}, but "
-                f"{expected[i]} in {describe_field(first.column.naming.path)} of that sample. Make "
-                "them equal, or give the dimensions different names.",
+                f"dimension {dim!r} has size {other.sizes[i]} in {other.column.context.sample(i)}, "
+                f"but {expected[i]} in {describe_field(first.column.naming.path)} of that sample. "
+                "Make them equal, or give the dimensions different names.",
                 i,
             )
     return None
@@ -188,7 +188,7 @@ def _agreed(dim: str, extents: list[Extent]) -> Sequence[int]:
     return extents[0].sizes
 
 
-def _warn_of_filled_masks(pad: Pad, extents: list[Extent], job: Job) -> None:
+def _warn_of_filled_masks(pad: Pad, extents: list[Extent], context: CollateContext) -> None:
     """One number for every field also fills an attention mask, which then hides nothing."""
     if not isinstance(pad.value, numbers.Number) or not pad.value:
         return
@@ -199,7 +199,7 @@ def _warn_of_filled_masks(pad: Pad, extents: list[Extent], job: Job) -> None:
         for key in reversed(others[0]):
             spec = {str(key) if isinstance(key, str) else key: spec}
         filled, meant = (", ".join(format_path("", p) for p in each) for each in (masks, others))
-        job.warn(
+        context.warn(
             f"value of {pad.dims}",
             f"Pad's value={pad.value!r} fills not only {meant} but also {filled}, which looks like "
             f"a mask and should be padded with 0. Give a value for each key: value={spec!r}.",

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..tensor.arrays import ADDRESS_SPACE, TORCH_DTYPES, Array
 from ..tensor.containers import Path
 from .column import Rows
-from .job import CollateError, Job, mixed_types
+from .context import CollateContext, CollateError, mixed_types
 
 _NUMBERS = (int, float, np.number, np.bool_)
 # As in stock, Python floats become float64. `struct` packs them several times as fast as torch.
@@ -29,13 +29,13 @@ class NoneAmongIntegers(CollateError, TypeError):
 
 
 def stacked_numbers(
-    values: Sequence[Any], stock: Callable[[Any], Tensor], path: Path, job: Job
+    values: Sequence[Any], stock: Callable[[Any], Tensor], path: Path, context: CollateContext
 ) -> Tensor:
     """What `stock` gives, and also a tensor of the NumPy scalars that it refuses."""
     first = values[0]
-    if type(first) in _PACKED and job.has_real_memory:
+    if type(first) in _PACKED and context.has_real_memory:
         code, dtype = _PACKED[type(first)]
-        batch = job.empty((len(values),), dtype)
+        batch = context.empty((len(values),), dtype)
         try:
             struct.pack_into(f"{len(values)}{code}", ADDRESS_SPACE, batch.data_ptr(), *values)
         except (struct.error, TypeError):  # Mixed, or too large.
@@ -43,7 +43,7 @@ def stacked_numbers(
         else:
             return batch
     if isinstance(first, np.generic) and first.dtype in TORCH_DTYPES and is_one_type(values):
-        return job.tensor_of(np.array(values))
+        return context.tensor_of(np.array(values))
     try:
         return stock(values)
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
@@ -52,8 +52,8 @@ def stacked_numbers(
             if array.dtype in TORCH_DTYPES and array.tolist() == [_item(v) for v in values]:
                 is_numpy = any(isinstance(value, np.generic) for value in values)
                 if is_numpy:
-                    return job.tensor_of(array)
-        raise _explained(error, values, stock, path, job) from None
+                    return context.tensor_of(array)
+        raise _explained(error, values, stock, path, context) from None
 
 
 def _item(number: Any) -> object:
@@ -72,21 +72,25 @@ def alone(number: Any) -> Tensor:
 
 
 def _explained(
-    error: Exception, values: Sequence[Any], stock: Callable[[Any], Tensor], path: Path, job: Job
+    error: Exception,
+    values: Sequence[Any],
+    stock: Callable[[Any], Tensor],
+    path: Path,
+    context: CollateContext,
 ) -> Exception:
     kind = CollateError if type(error) is RuntimeError else type(error)
     for i, value in enumerate(values):
         if not isinstance(value, (numbers.Number, np.bool_)):
             is_among_integers = value is None and kind is CollateError
             return mixed_types(
-                path, job, values, i, NoneAmongIntegers if is_among_integers else kind
+                path, context, values, i, NoneAmongIntegers if is_among_integers else kind
             )
         try:
             stock([values[0], value])
         except type(error):
-            text = f"no tensor can hold the {value!r} of {job.sample(i)} ({error})."
-            return job.error(path, f"{text} Return it as a float or a str.", i, kind)
-    return job.error(path, str(error), None, kind)
+            text = f"no tensor can hold the {value!r} of {context.sample(i)} ({error})."
+            return context.error(path, f"{text} Return it as a float or a str.", i, kind)
+    return context.error(path, str(error), None, kind)
 
 
 def list_rank(value: object) -> int | None:

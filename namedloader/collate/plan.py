@@ -34,15 +34,15 @@ from .align import is_array
 from .arrays import Arrays
 from .cells import columns_of
 from .column import Column
+from .context import CollateContext, as_list_hint, describe_field, describe_type, mixed_types
 from .convert import Conversion, is_array_as_list, may_name_a_list
-from .job import Job, as_list_hint, describe_field, describe_type, mixed_types
 from .numbers import alone, is_one_type, stacked_numbers
 from .specs import Specs, for_children, require_none, require_somewhere
 from .table import OWN_TYPES, Stacked
 from .uncollate import as_entries
 
 # Takes the field of each sample. With a list to wait in, it may return a Column or a Branch.
-Step = Callable[[Sequence[Any], Job, list[Column] | None], object]
+Step = Callable[[Sequence[Any], CollateContext, list[Column] | None], object]
 
 _FOR_ARRAYS = (stock.collate_tensors, stock.collate_tensors_privately, stock.collate_arrays)
 _TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
@@ -84,13 +84,15 @@ class Field:
         self._steps: dict[type, Step] = {}
         self._children: dict[tuple[object, ...], tuple[list[Field], dict[object, str]]] = {}
 
-    def collate(self, values: Sequence[Any], job: Job, waiting: list[Column] | None) -> object:
+    def collate(
+        self, values: Sequence[Any], context: CollateContext, waiting: list[Column] | None
+    ) -> object:
         step = self._steps.get(type(values[0]))
         if step is None:
             if len(self._steps) >= _MOST_CHOICES:
                 self._steps.clear()
             step = self._steps[type(values[0])] = self._step_for(values[0])
-        return step(values, job, waiting)
+        return step(values, context, waiting)
 
     def _step_for(self, first: object) -> Step:
         specs = self._specs
@@ -115,7 +117,11 @@ class Field:
         return self._opaque if kind is None else functools.partial(self._containers, kind)
 
     def _containers(
-        self, kind: Kind, values: Sequence[Any], job: Job, waiting: list[Column] | None
+        self,
+        kind: Kind,
+        values: Sequence[Any],
+        context: CollateContext,
+        waiting: list[Column] | None,
     ) -> object:
         first = values[0]
         keys = keys_of(first, kind)
@@ -127,9 +133,9 @@ class Field:
         optional = []
         if self._specs.as_list is not None:
             optional = [key for key, child in zip(keys, children, strict=True) if child.is_list]
-        columns = columns_of(values, kind, keys, optional, self._path, job)
+        columns = columns_of(values, kind, keys, optional, self._path, context)
         fields = {
-            key: child.collate(column, job, waiting)
+            key: child.collate(column, context, waiting)
             for key, child, column in zip(keys, children, columns, strict=True)
         }
         if kind is Kind.DATACLASS:
@@ -163,15 +169,17 @@ class Field:
         planned = self._children[tuple(keys)] = children, absent
         return planned
 
-    def _lists(self, values: Sequence[Any], job: Job, waiting: list[Column] | None) -> object:
+    def _lists(
+        self, values: Sequence[Any], context: CollateContext, waiting: list[Column] | None
+    ) -> object:
         """Under names=, a list of numbers is an array. Any other list is a container."""
         telling = next((value for value in values if _has_items(value)), values[0])
         if is_array_as_list(telling, self._specs) or is_array(telling):
-            return self._arrays.from_lists(values, job, waiting)
-        return self._containers(Kind.SEQUENCE, values, job, waiting)
+            return self._arrays.from_lists(values, context, waiting)
+        return self._containers(Kind.SEQUENCE, values, context, waiting)
 
     def _other_arrays(
-        self, values: Sequence[Any], job: Job, waiting: list[Column] | None
+        self, values: Sequence[Any], context: CollateContext, waiting: list[Column] | None
     ) -> object:
         first = values[0]
         if not isinstance(first, Tensor) and not holds_numbers(first):
@@ -181,20 +189,20 @@ class Field:
                 return as_entries(list(values))
         is_exact = type(first) is np.ndarray
         return (self._arrays.from_numpy if is_exact else self._arrays.from_anything)(
-            values, job, waiting
+            values, context, waiting
         )
 
     def _xarray_datasets(
-        self, values: Sequence[Any], job: Job, waiting: list[Column] | None
+        self, values: Sequence[Any], context: CollateContext, waiting: list[Column] | None
     ) -> object:
         dicts = [dict(value.data_vars) if is_xarray_dataset(value) else value for value in values]
-        return self._containers(Kind.MAPPING, dicts, job, waiting)
+        return self._containers(Kind.MAPPING, dicts, context, waiting)
 
     def _numbers(
         self,
         function: Callable[[Any], Tensor],
         values: Sequence[Any],
-        job: Job,
+        context: CollateContext,
         waiting: list[Column] | None,
     ) -> object:
         specs, arrays = self._specs, self._arrays
@@ -202,22 +210,24 @@ class Field:
         if type(values) is Stacked:
             batch = values.tensor
         else:
-            batch = stacked_numbers(values, function, self._path, job)
+            batch = stacked_numbers(values, function, self._path, context)
         if not specs.is_about_arrays and specs.other_names is None:
             return batch
         if specs.check is not None and not (is_stacked or is_one_type(values)):
             # One at a time, since the batch has promoted them all to one dtype.
-            checks.apply(specs.check, arrays.aligned([alone(value) for value in values], job))
+            checks.apply(specs.check, arrays.aligned([alone(value) for value in values], context))
             arrays = Arrays(self._path, specs._replace(check=None))
-        return arrays.completed(arrays.of_numbers(batch, job), waiting)
+        return arrays.completed(arrays.of_numbers(batch, context), waiting)
 
-    def _as_list(self, values: Sequence[Any], job: Job, waiting: list[Column] | None) -> object:
+    def _as_list(
+        self, values: Sequence[Any], context: CollateContext, waiting: list[Column] | None
+    ) -> object:
         specs = self._specs._replace(as_list=None, fills=(), free=frozenset())
         if not specs.is_about_arrays and specs.other_names is None:
             return as_entries(list(values), self.has_only_lists_beside)
         entries = []
         for position, value in enumerate(values):
-            own = dataclasses.replace(job, offset=job.offset + position)
+            own = dataclasses.replace(context, offset=context.offset + position)
             entries.append(Conversion(own, keeps_types=True).of(value, self._path, specs))
         return as_entries(entries, self.has_only_lists_beside)
 
@@ -225,7 +235,7 @@ class Field:
         self,
         function: Callable[..., object],
         values: Sequence[Any],
-        job: Job,
+        context: CollateContext,
         waiting: list[Column] | None,
     ) -> object:
         """Strings, and types that a library or the user put in torch's `default_collate_fn_map`."""
@@ -233,7 +243,7 @@ class Field:
         if not isinstance(first, Tensor) or (specs.names is not None and not is_foreign(first)):
             require_none(specs, first, self._path)
         elif specs.is_about_arrays:
-            column = self._arrays.aligned(values, job)
+            column = self._arrays.aligned(values, context)
             if specs.check is not None:
                 checks.apply(specs.check, column)
         if self._container is not None or not isinstance(values, (list, tuple)):
@@ -244,7 +254,9 @@ class Field:
             add_note(error, f"Raised while collating {describe_field(self._path)}.")
             raise
 
-    def _opaque(self, values: Sequence[Any], job: Job, waiting: list[Column] | None) -> object:
+    def _opaque(
+        self, values: Sequence[Any], context: CollateContext, waiting: list[Column] | None
+    ) -> object:
         first, path = values[0], self._path
         if first is None:
             allowed: tuple[type, ...] = (type(None),)
@@ -254,14 +266,14 @@ class Field:
             allowed = _TIMES
         else:
             text = (
-                f"{job.sample(0)} has {describe_type(first)}, which cannot be collated. Return "
+                f"{context.sample(0)} has {describe_type(first)}, which cannot be collated. Return "
                 "tensors, arrays, numbers, strings or containers of them, pass "
                 f"{as_list_hint(path)}, or add the type to torch's default_collate_fn_map."
             )
-            raise job.error(path, text, 0, TypeError)
+            raise context.error(path, text, 0, TypeError)
         for i, value in enumerate(values):
             if not isinstance(value, allowed):
-                raise mixed_types(path, job, values, i, TypeError)
+                raise mixed_types(path, context, values, i, TypeError)
         if first is None:
             return None
         require_none(self._specs, first, path)

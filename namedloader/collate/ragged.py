@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..tensor.arrays import ADDRESS_SPACE, TORCH_DTYPES, Array
 from .column import Column, Rows
-from .job import CPU
+from .context import CPU
 from .stack import common_dtype, require_alike, require_layout
 
 # A batch this small stays in the cache, so filling all of it first costs less than finding gaps.
@@ -115,7 +115,7 @@ class Ragged:
 
     def write(self, placement: Placement) -> Tensor:
         _, paddings, joined, shape = placement
-        column, job, naming = self.column, self.column.job, self.column.naming
+        column, context, naming = self.column, self.column.context, self.column.naming
         free = [padding.dim for padding in paddings] + ([] if joined is None else [joined])
         if len(free) < len(self.sizes) and any(
             len(set(each)) > 1 for dim, each in enumerate(self.sizes) if dim not in free
@@ -124,13 +124,13 @@ class Ragged:
         for padding in paddings:
             _require_representable(column, padding.value, self.dtype)
         at = naming.batch_at or 0
-        by_rows = free == [0] and at == 0 and self._is_usual and job.has_real_memory
+        by_rows = free == [0] and at == 0 and self._is_usual and context.has_real_memory
         if by_rows and column.rows is not None:
             out = self._from_rows(column.rows, shape, paddings)
-        elif not paddings and not job.leaves_process:
+        elif not paddings and not context.leaves_process:
             out = torch.cat(list(column.tensors), joined or 0).contiguous()
         else:
-            tensors, out = column.tensors, job.empty(shape, self.dtype, self.device)
+            tensors, out = column.tensors, context.empty(shape, self.dtype, self.device)
             if not paddings:
                 torch.cat(list(tensors), joined or 0, out=out)
             elif by_rows and _is_raw_memory(tensors):
@@ -140,10 +140,10 @@ class Ragged:
         return column.finish(out, naming.batch if joined is None else naming.sample)
 
     def _from_rows(self, rows: Rows, shape: tuple[int, ...], paddings: list[Padding]) -> Tensor:
-        job, array = self.column.job, rows.array
+        context, array = self.column.context, rows.array
         if not paddings:
-            return job.tensor_of(array)
-        out, target = job.empty_array(shape, array.dtype)
+            return context.tensor_of(array)
+        out, target = context.empty_array(shape, array.dtype)
         (padding,) = paddings
         if array.ndim == 1:
             target.fill(padding.value)

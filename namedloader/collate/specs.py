@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..tensor.containers import Kind, Path, items_of, kind_of
-from .job import problem
+from .context import problem
 
 
 class Specs(NamedTuple):

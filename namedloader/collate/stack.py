@@ -14,9 +14,9 @@ from torch import Tensor
 from .._torch_private import subclasses_disabled
 from ..tensor import native
 from ..tensor.base import is_dense
-from ..tensor.parts import Outfit
+from ..tensor.parts import TensorMetadata
 from .column import Column, Naming, finished
-from .job import Job, as_list_hint, describe_field
+from .context import CollateContext, as_list_hint, describe_field
 from .numbers import is_one_type
 
 dtype_of = attrgetter("dtype")
@@ -32,9 +32,11 @@ def common_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
     return dtype
 
 
-def stacked(tensors: Any, dim: int, job: Job) -> Tensor:
+def stacked(tensors: Any, dim: int, context: CollateContext) -> Tensor:
     first = tensors[0]
-    if job.allocate is None or not job.is_large(first.numel() * first.itemsize * len(tensors)):
+    if context.allocate is None or not context.is_large(
+        first.numel() * first.itemsize * len(tensors)
+    ):
         return torch.stack(tensors, dim)
     # Another type among them must get to make the result.
     if not is_dense(first) or first.is_quantized or not is_one_type(tensors):
@@ -42,9 +44,9 @@ def stacked(tensors: Any, dim: int, job: Job) -> Tensor:
     shape = (*first.shape[:dim], len(tensors), *first.shape[dim:])
     order = _memory_order(tensors) if dim == 0 and first.ndim > 2 else None
     if order is None:
-        out = job.empty(shape, common_dtype(tensors), first.device)
+        out = context.empty(shape, common_dtype(tensors), first.device)
     else:
-        out = job.empty(tuple(shape[i] for i in order), common_dtype(tensors), first.device)
+        out = context.empty(tuple(shape[i] for i in order), common_dtype(tensors), first.device)
         out.as_strided_(shape, [out.stride(order.index(i)) for i in range(len(shape))])
     return torch.stack(tensors, dim, out=out)
 
@@ -63,44 +65,44 @@ def _memory_order(tensors: Sequence[Tensor]) -> list[int] | None:
     return sorted(range(trial.ndim), key=lambda i: -strides[i])
 
 
-def stack_alike(tensors: Sequence[Tensor], naming: Naming, job: Job) -> Tensor:
+def stack_alike(tensors: Sequence[Tensor], naming: Naming, context: CollateContext) -> Tensor:
     """For samples with the attributes of the first. Raises Unlike if torch finds a difference."""
     first, at = tensors[0], naming.batch_at or 0
     try:
         if type(first) is not Tensor:
             with subclasses_disabled():
-                batch = stacked(tensors, at, job)
+                batch = stacked(tensors, at, context)
         elif naming.sample.cls is Tensor and naming.sample.names is not None:
-            batch = _stacked_native(tensors, at, job)
+            batch = _stacked_native(tensors, at, context)
         else:
-            batch = stacked(tensors, at, job)
+            batch = stacked(tensors, at, context)
     except (*MISMATCH, TypeError):
         raise Unlike from None
-    if type(batch) is not Tensor or (batch.requires_grad and job.leaves_process):
+    if type(batch) is not Tensor or (batch.requires_grad and context.leaves_process):
         raise Unlike
-    return batch if naming.batch.names is None else finished(batch, naming.batch, job)
+    return batch if naming.batch.names is None else finished(batch, naming.batch, context)
 
 
-def _stacked_native(tensors: Sequence[Tensor], dim: int, job: Job) -> Tensor:
+def _stacked_native(tensors: Sequence[Tensor], dim: int, context: CollateContext) -> Tensor:
     first = tensors[0]
     if not native.are_alike(tensors):
         raise Unlike
     if dim or not 0 < first.ndim < 3:  # Here cat and stack may choose different memory formats.
-        return stacked([native.stripped(tensor) for tensor in tensors], dim, job)
+        return stacked([native.stripped(tensor) for tensor in tensors], dim, context)
     shape = (len(tensors), *first.shape)
-    if not job.is_large(first.nbytes * len(tensors)):
+    if not context.is_large(first.nbytes * len(tensors)):
         return native.concatenated(tensors).resize_(shape)
-    batch = job.empty(shape, common_dtype(tensors), first.device)
+    batch = context.empty(shape, common_dtype(tensors), first.device)
     native.concatenated(tensors, batch.flatten(0, 1))
     return batch
 
 
 def stack(column: Column) -> Tensor:
-    naming, job, rows = column.naming, column.job, column.rows
+    naming, context, rows = column.naming, column.context, column.rows
     at = naming.batch_at or 0
     if column.stacked is None and rows and len(set(rows.lengths)) == 1:
         shape = (len(rows.lengths), rows.lengths[0], *rows.array.shape[1:])
-        column.stacked = job.tensor_of(rows.array.reshape(shape))
+        column.stacked = context.tensor_of(rows.array.reshape(shape))
     if column.stacked is not None:
         batch = column.stacked.movedim(0, at).contiguous() if at else column.stacked
         return column.finish(batch, naming.batch)
@@ -109,7 +111,7 @@ def stack(column: Column) -> Tensor:
         if column.is_foreign:
             return _stack_foreign(column)
         with subclasses_disabled():
-            batch = stacked(column.tensors, at, job)
+            batch = stacked(column.tensors, at, context)
     except MISMATCH as error:
         with subclasses_disabled():
             require_alike(column)
@@ -123,13 +125,13 @@ def _stack_foreign(column: Column) -> Tensor:
     carried = {key: lists.pop(key) for key in vars(batch) if key in lists}
     if any(_stands_for_others(vars(batch)[key], own) for key, own in carried.items()):
         field = describe_field(column.naming.path)
-        column.job.warn(
+        column.context.warn(
             f"metadata of {field}",
             f"{field}: the samples' metadata differs, and the {type(batch).__name__} of the batch "
             "keeps only the first one's. Use that library's own collate_fn (list_data_collate, "
             f"for MONAI), or pass {as_list_hint(column.naming.path)}.",
         )
-    return column.finish(batch, Outfit())
+    return column.finish(batch, TensorMetadata())
 
 
 def _stands_for_others(kept: object, own: Any) -> bool:
@@ -150,7 +152,7 @@ def _is_same(ours: Any, theirs: Any) -> bool:
 
 
 def require_layout(column: Column, *, allows_sparse: bool) -> None:
-    job = column.job
+    context = column.context
     with subclasses_disabled():
         for i, tensor in enumerate(column.tensors):
             is_coo = tensor.layout is column.tensors[0].layout is torch.sparse_coo
@@ -158,25 +160,25 @@ def require_layout(column: Column, *, allows_sparse: bool) -> None:
             if not (is_coo and allows_sparse) and (is_odd or not is_dense(tensor)):
                 kind = "nested" if tensor.is_nested else "dense" if is_dense(tensor) else "sparse"
                 raise column.error(
-                    f"{job.sample(i)} is a {kind} tensor. Only dense ones can be padded or joined, "
-                    "and only those, or sparse COO ones throughout, can be stacked. Make it dense, "
-                    f"or pass {as_list_hint(column.naming.path)}.",
+                    f"{context.sample(i)} is a {kind} tensor. Only dense ones can be padded or "
+                    "joined, and only those, or sparse COO ones throughout, can be stacked. Make "
+                    f"it dense, or pass {as_list_hint(column.naming.path)}.",
                     i,
                 )
-            if tensor.requires_grad and job.leaves_process and torch.is_grad_enabled():
+            if tensor.requires_grad and context.leaves_process and torch.is_grad_enabled():
                 raise column.error(
-                    f"{job.sample(i)} requires grad, and autograd cannot leave a worker process. "
-                    "Call detach() on it in the dataset.",
+                    f"{context.sample(i)} requires grad, and autograd cannot leave a worker "
+                    "process. Call detach() on it in the dataset.",
                     i,
                 )
 
 
 def require_alike(column: Column, free: Container[int] = ()) -> None:
     """Raise if samples differ in device, rank, or any size outside the `free` dimensions."""
-    job, first = column.job, column.tensors[0]
+    context, first = column.context, column.tensors[0]
     dtype, hint = first.dtype, as_list_hint(column.naming.path)
     for i, tensor in enumerate(column.tensors):
-        sample, reference = job.sample(i), job.sample(0)
+        sample, reference = context.sample(i), context.sample(0)
         if tensor.device != first.device:
             raise column.error(
                 f"{sample} is on {tensor.device}, but {reference} is on {first.device}. "

@@ -14,9 +14,9 @@ from torch import Tensor
 from ..tensor.carriers import names_of
 from ..tensor.containers import Kind, Path, format_path, items_of, kind_of, leaves, rebuilt
 from ..tensor.names import Names, removed
-from ..tensor.parts import dressed, outfit_of, plain_data
+from ..tensor.parts import metadata_of, plain_data, with_metadata
+from .context import CollateError
 from .extras import INDEXES
-from .job import CollateError
 
 
 class Entries(list[object]):
@@ -161,11 +161,15 @@ class _Splitter:
         return is_marked or _may_hold_fields(value, self.count, self._marks)
 
     def _split_tensor(self, tensor: Tensor, path: Path) -> list[Tensor]:
-        outfit, names, data = outfit_of(tensor).of_a_result(), names_of(tensor), plain_data(tensor)
-        attributes = dict(outfit.attributes or {})
+        metadata, names, data = (
+            metadata_of(tensor).of_a_result(),
+            names_of(tensor),
+            plain_data(tensor),
+        )
+        attributes = dict(metadata.attributes or {})
         indexed = attributes.pop(INDEXES, None)
         joined = self._joined_at(data, names, indexed is not None)
-        own = outfit.names
+        own = metadata.names
         if joined is not None:
             lengths = list(map(len, self._places[str(names[joined])]))
             parts = list(data.split(lengths, joined))
@@ -182,7 +186,7 @@ class _Splitter:
             offsets = itertools.accumulate(map(len, self._places[indexed]), initial=0)
             parts = [part - offset for part, offset in zip(parts, offsets, strict=False)]
         return [
-            dressed(part, outfit._replace(names=own, attributes=self._own(attributes, i)))
+            with_metadata(part, metadata._replace(names=own, attributes=self._own(attributes, i)))
             for i, part in enumerate(parts)
         ]
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import IterDataPipe, get_worker_info, graph_settings
 
 from ..collate.collator import collate_for_loader
-from ..collate.job import Allocator, Destination, Job, position_of_failed_check
+from ..collate.context import Allocator, CollateContext, Destination, position_of_failed_check
 from ..errors import add_note, is_interruption
 from ..resume.accessors import GLOBALS, Dials, derived, seed_globals, seeded
 from ..resume.cursor import Bookmark, Cursor, is_stateful, load_own_state, own_state
@@ -33,7 +33,7 @@ class Fetcher:
         destination = Destination.OUR_WORKER if self._has_process else Destination.OUR_LOADER
         # Not a method of ours: the cycle would keep the dataset until the next collection.
         self.warn = functools.partial(_warn, self._warned, self._warnings)
-        self._job = Job(destination, self.warn, allocate)
+        self._context = CollateContext(destination, self.warn, allocate)
         self._is_stateful = not recipe.is_stream and is_stateful(recipe.dataset)
         self._watch: StreamWatch | GeneratorWatch | None = None
         info = get_worker_info() if self._has_process else None
@@ -112,7 +112,7 @@ class Fetcher:
         try:
             if self._recipe.is_stream:
                 return self._cursor.take()
-            return self._reader.read(task.indices, self._job)
+            return self._reader.read(task.indices, self._context)
         except StopIteration:
             return None
         except Exception as error:
@@ -121,15 +121,15 @@ class Fetcher:
             return Read((), (), error=error)
 
     def _collate(self, task: Task, read: Read, delivery: Delivery) -> None:
-        recipe, job = self._recipe, self._job
+        recipe, context = self._recipe, self._context
         while not (read.skipped and not read.indices):
             samples = read.samples if recipe.is_batched else read.samples[0]
             try:
                 if recipe.collator is None:
                     delivery.batch = recipe.collate_fn(samples)
                 else:
-                    job.indices = read.indices if self._names_samples(read) else None
-                    delivery.batch = collate_for_loader(recipe.collator, samples, job)
+                    context.indices = read.indices if self._names_samples(read) else None
+                    delivery.batch = collate_for_loader(recipe.collator, samples, context)
                 return
             except Exception as error:
                 position = position_of_failed_check(error)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, MutableSequence, Sequence
 from time import perf_counter
 from typing import Any
 
-from ..collate.job import CollateError, Job
+from ..collate.context import CollateContext, CollateError
 from ..errors import add_note, is_interruption
 from ..resume.cursor import Cut
 from ..run.stats import MOST_SLOW
@@ -95,14 +95,14 @@ class MapReader(Reader):
         self._subsets, self._base = behind_subsets(recipe.dataset)
         self._gather = gatherer(self._base) if recipe.collator is not None else None
 
-    def read(self, indices: Any, job: Job) -> Read:
+    def read(self, indices: Any, context: CollateContext) -> Read:
         dataset = self._recipe.dataset
         if not self._recipe.is_batched:
             return self._each(dataset, [indices], [indices])
         self._board[PLACE] = READING
         listed = indices if type(indices) is list else None
         keys = inner_indices(self._subsets, listed) if listed and self._subsets else listed
-        if keys and self._gather and (table := self._gather(keys, job)) is not None:
+        if keys and self._gather and (table := self._gather(keys, context)) is not None:
             return Read(table, indices)
         if keys and not getattr(self._base, "__getitems__", None):
             return self._each(self._base, keys, indices)

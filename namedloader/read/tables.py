@@ -15,16 +15,16 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
 from .._torch_private import is_intercepted, subclasses_disabled
-from ..collate.job import Job
+from ..collate.context import CollateContext
 from ..collate.table import Stacked, Table
 from ..errors import is_interruption
 from ..tensor.arrays import TORCH_DTYPES, Array
 from ..tensor.base import is_dense
 from ..tensor.named_tensor import NamedTensor
-from ..tensor.parts import Outfit, dressed, outfit_of
+from ..tensor.parts import TensorMetadata, metadata_of, with_metadata
 
 # Takes indices. None means that the rows must be read one by one, which also finds a bad index.
-Gather = Callable[[Sequence[Any], Job], Sequence[object] | None]
+Gather = Callable[[Sequence[Any], CollateContext], Sequence[object] | None]
 
 
 def behind_subsets(dataset: object) -> tuple[list[Subset[object]], Any]:
@@ -57,15 +57,17 @@ def gatherer(dataset: object) -> Gather | None:
     return None
 
 
-def _from_tensor_dataset(dataset: TensorDataset, keys: Sequence[Any], job: Job) -> Table | None:
+def _from_tensor_dataset(
+    dataset: TensorDataset, keys: Sequence[Any], context: CollateContext
+) -> Table | None:
     tables = dataset.tensors
     rows = _rows(keys, tables)
-    return None if rows is None else Table([_taken(table, rows, job) for table in tables])
+    return None if rows is None else Table([_taken(table, rows, context) for table in tables])
 
 
-def _from_bare(table: Any, keys: Sequence[Any], job: Job) -> Stacked | None:
+def _from_bare(table: Any, keys: Sequence[Any], context: CollateContext) -> Stacked | None:
     rows = _rows(keys, [table])
-    return None if rows is None else _taken(table, rows, job)
+    return None if rows is None else _taken(table, rows, context)
 
 
 def _rows(keys: Sequence[Any], tables: Sequence[object]) -> Array | None:
@@ -93,31 +95,31 @@ def _gatherable_rows(table: Any) -> int:
             and not (table.requires_grad or table.is_quantized)
             and (table.dtype.is_signed or table.dtype in (torch.uint8, torch.bool))
             and (table.ndim < 4 or table.is_contiguous())  # Else the stack may be channels_last.
-            and (type(table) is NamedTensor or outfit_of(table).names is None)
+            and (type(table) is NamedTensor or metadata_of(table).names is None)
         )
     else:
         return 0
     return int(table.shape[0]) if is_plain and table.ndim else 0
 
 
-def _taken(table: Tensor | Array, rows: Array, job: Job) -> Stacked:
+def _taken(table: Tensor | Array, rows: Array, context: CollateContext) -> Stacked:
     if isinstance(table, np.ndarray):
-        out, array = job.empty_array((len(rows), *table.shape[1:]), table.dtype)
+        out, array = context.empty_array((len(rows), *table.shape[1:]), table.dtype)
         if table.flags.c_contiguous:
             np.take(table, rows, 0, array, mode="clip")  # Any other mode fills a buffer first.
         else:  # take() would first copy the whole table.
             array[...] = table[rows]
         return Stacked(out, array)
     with subclasses_disabled():
-        out = job.empty((len(rows), *table.shape[1:]), table.dtype)
+        out = context.empty((len(rows), *table.shape[1:]), table.dtype)
         torch.index_select(table, 0, torch.from_numpy(rows), out=out)
-    cls, names, _ = outfit_of(table)
+    cls, names, _ = metadata_of(table)
     if names is None:
         return Stacked(out)
-    return Stacked(dressed(out, Outfit(cls, (None, *names[1:]))))
+    return Stacked(with_metadata(out, TensorMetadata(cls, (None, *names[1:]))))
 
 
-def _from_hugging_face(dataset: Any, keys: Sequence[Any], job: Job) -> Table | None:
+def _from_hugging_face(dataset: Any, keys: Sequence[Any], context: CollateContext) -> Table | None:
     """Its `__getitems__` reads columns and turns them into rows, which we would turn back."""
     # A transform may draw random numbers, and must not run twice if it fails.
     if dataset.format["type"] not in (None, "numpy", "torch"):
@@ -128,10 +130,10 @@ def _from_hugging_face(dataset: Any, keys: Sequence[Any], job: Job) -> Table | N
         if is_interruption(error):
             raise
         return None
-    return Table([_as_column(column, job) for column in columns.values()], list(columns))
+    return Table([_as_column(column, context) for column in columns.values()], list(columns))
 
 
-def _as_column(column: Any, job: Job) -> Sequence[object]:
+def _as_column(column: Any, context: CollateContext) -> Sequence[object]:
     with subclasses_disabled():
         count = _gatherable_rows(column)
-    return _taken(column, np.arange(count), job) if count else list(column)
+    return _taken(column, np.arange(count), context) if count else list(column)

@@ -18,7 +18,7 @@ from .base import as_named, is_adoptable, operand_names
 from .containers import map_leaves
 from .named_tensor import NamedTensor
 from .names import Name, Names, blank, settled, validated, visible, with_ellipsis_filled
-from .parts import loses_metadata_if_named, outfit_of, plain_data
+from .parts import loses_metadata_if_named, metadata_of, plain_data
 
 
 def named(data: Tensor | npt.ArrayLike, *names: Name | EllipsisType | Names) -> NamedTensor:
@@ -46,7 +46,7 @@ def named(data: Tensor | npt.ArrayLike, *names: Name | EllipsisType | Names) -> 
         source = native.stripped(tensor) if is_eager and native.has_names(tensor) else tensor
         result = as_named(cls, source, _chosen(names, current, tensor.ndim))
     if is_eager and vars(tensor):
-        vars(result).update(outfit_of(tensor).of_a_result().attributes or {})
+        vars(result).update(metadata_of(tensor).of_a_result().attributes or {})
     return result
 
 
@@ -113,5 +113,5 @@ def _unnamed_leaf(value: Any) -> Any:
         return value
     data = plain_data(value)
     if not (is_dynamo_compiling() or is_exporting()) and data is not value:
-        vars(data).update(outfit_of(value).of_a_result().attributes or {})
+        vars(data).update(metadata_of(value).of_a_result().attributes or {})
     return data

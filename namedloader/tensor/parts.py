@@ -1,4 +1,4 @@
-"""The one way to take a tensor apart, into plain data and an outfit, and to dress it again."""
+"""The one way to take a tensor apart, into plain data and metadata, and to join them again."""
 
 from __future__ import annotations
 
@@ -24,33 +24,33 @@ PLAIN_TYPES: set[type[Tensor]] = {Tensor, torch.nn.Parameter}
 _attributes = attrgetter("__dict__")  # Faster than vars().
 
 
-class Outfit(NamedTuple):
+class TensorMetadata(NamedTuple):
     """All that a tensor is beside its data. Unless `cls` is a NamedTensor, names are native."""
 
     cls: type[Tensor] = Tensor
     names: Names | None = None
     attributes: Attributes | None = None
 
-    def of_a_result(self) -> Outfit:
+    def of_a_result(self) -> TensorMetadata:
         """For a tensor computed from this one, which is no parameter even if this one is."""
         cls = Tensor if self.cls in PLAIN_TYPES else self.cls
         if self.attributes and issubclass(cls, HasNames):
             kept = {key: value for key, value in self.attributes.items() if key != PARAMETER_FLAG}
-            return Outfit(cls, self.names, kept or None)
-        return Outfit(cls, self.names, self.attributes)
+            return TensorMetadata(cls, self.names, kept or None)
+        return TensorMetadata(cls, self.names, self.attributes)
 
 
-def outfit_of(tensor: Tensor) -> Outfit:
+def metadata_of(tensor: Tensor) -> TensorMetadata:
     attributes = tensor.__dict__
     if not isinstance(tensor, HasNames):
         names = native.names(tensor) if native.has_names(tensor) else None
-        return Outfit(type(tensor), names, dict(attributes) if attributes else None)
+        return TensorMetadata(type(tensor), names, dict(attributes) if attributes else None)
     if has_only_names(tensor):
-        return Outfit(type(tensor), tensor._names)
+        return TensorMetadata(type(tensor), tensor._names)
     with subclasses_disabled():
         names = operand_names(tensor)
     others = {key: value for key, value in attributes.items() if key != NAMES_ATTRIBUTE}
-    return Outfit(type(tensor), names, others or None)
+    return TensorMetadata(type(tensor), names, others or None)
 
 
 def plain_data(tensor: Tensor) -> Tensor:
@@ -63,9 +63,9 @@ def plain_data(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def dressed(fresh: Tensor, outfit: Outfit) -> Tensor:
-    """Put `outfit` on an unnamed tensor that nobody else holds."""
-    cls, names, attributes = outfit
+def with_metadata(fresh: Tensor, metadata: TensorMetadata) -> Tensor:
+    """Put `metadata` on an unnamed tensor that nobody else holds."""
+    cls, names, attributes = metadata
     if issubclass(cls, HasNames):
         fresh = adopt(cls, fresh, names)
     else:
@@ -95,7 +95,7 @@ def transformed(tensor: Tensor, copy: Callable[[Tensor], Tensor]) -> Tensor:
     """Apply `copy` to the unnamed data, and restore names, attributes and type."""
     data = plain_data(tensor)
     result = copy(data)
-    return tensor if result is data else dressed(result, outfit_of(tensor).of_a_result())
+    return tensor if result is data else with_metadata(result, metadata_of(tensor).of_a_result())
 
 
 def is_foreign(tensor: Tensor) -> bool:

@@ -26,7 +26,7 @@ from .base import is_dense
 from .merging import without_marks
 from .named_tensor import NamedTensor
 from .names import firm, validated, visible, yielding
-from .parts import PLAIN_TYPES, Outfit, dressed, outfit_of, plain_data, transformed
+from .parts import PLAIN_TYPES, TensorMetadata, metadata_of, plain_data, transformed, with_metadata
 
 FORMAT_VERSION = 1
 _YIELDING_NAMES = "_yielding_names"
@@ -92,7 +92,7 @@ def needs_our_reducer(tensor: Tensor) -> bool:
     """Whether it is of one of torch's types, and yet torch's own pickle would fail it."""
     if type(tensor) not in PLAIN_TYPES:
         return False
-    _, names, attributes = outfit_of(tensor)
+    _, names, attributes = metadata_of(tensor)
     return names is not None or attributes is not None or _is_stored_as_bytes(tensor)
 
 
@@ -105,9 +105,9 @@ def _is_stored_as_bytes(tensor: Tensor) -> bool:
     return is_dense(tensor) and not tensor.is_meta and needs_untyped_storage(tensor.dtype)
 
 
-def reduce_tensor(tensor: Tensor, outfit: Outfit | None = None) -> Reduction:
-    """For a tensor of torch's or our own types. It is stored wearing `outfit`, or its own."""
-    cls, names, attributes = outfit or outfit_of(tensor)
+def reduce_tensor(tensor: Tensor, metadata: TensorMetadata | None = None) -> Reduction:
+    """For a tensor of torch's or our own types. It is stored with `metadata`, or its own."""
+    cls, names, attributes = metadata or metadata_of(tensor)
     data, layout = detached_data(tensor), None
     if _is_stored_as_bytes(data):
         layout = (data.dtype, data.storage_offset(), tuple(data.shape), data.stride())
@@ -153,7 +153,7 @@ def restore_tensor(version: int, *contents: Any) -> Tensor:
         attributes = dict(attributes)
         others = validated(listed := attributes.pop(_YIELDING_NAMES), data.ndim, known=listed)
         names = tuple(name or yielding(other) for name, other in zip(names, others, strict=True))
-    return dressed(data, Outfit(cls, names, attributes))
+    return with_metadata(data, TensorMetadata(cls, names, attributes))
 
 
 def _reduce_named(tensor: NamedTensor, protocol: int) -> Reduction:
@@ -161,7 +161,7 @@ def _reduce_named(tensor: NamedTensor, protocol: int) -> Reduction:
     if (
         is_called_by_torch_save()
         and not tensor.ndim
-        and outfit_of(tensor) == Outfit(NamedTensor, ())
+        and metadata_of(tensor) == TensorMetadata(NamedTensor, ())
     ):
         data = detached_data(tensor).requires_grad_(tensor.requires_grad)
         return tuple(data.__reduce_ex__(protocol))

@@ -13,7 +13,7 @@ from .._torch_private import mapped_dimension
 from .carriers import own_names
 from .named_tensor import NamedTensor
 from .names import agreed, without_repeats
-from .parts import Outfit, outfit_of, plain_data
+from .parts import TensorMetadata, metadata_of, plain_data
 from .pickling import reduce_tensor
 
 
@@ -62,11 +62,11 @@ def reduce_wrapped(tensor: Tensor, all_levels: list[int]) -> Any:
     inner_names = agreed(own_names(tensor), tuple(own_names(whole)[i] for i in own))
     names = without_repeats((*(f"vmap{all_levels.index(level)}" for level in mapped), *inner_names))
     data = plain_data(whole).permute([*map(levels.index, mapped), *own])
-    inner, outer = outfit_of(tensor).of_a_result(), outfit_of(whole).of_a_result()
+    inner, outer = metadata_of(tensor).of_a_result(), metadata_of(whole).of_a_result()
     attributes = (outer.attributes or {}) | (inner.attributes or {}) or None
-    carriers = [outfit.cls for outfit in (inner, outer) if outfit.names is not None]
+    carriers = [metadata.cls for metadata in (inner, outer) if metadata.names is not None]
     if not (carriers or mapped):
-        return reduce_tensor(data.detach(), Outfit(Tensor, None, attributes))
+        return reduce_tensor(data.detach(), TensorMetadata(Tensor, None, attributes))
     return reduce_tensor(
-        data.detach(), Outfit(carriers[0] if carriers else NamedTensor, names, attributes)
+        data.detach(), TensorMetadata(carriers[0] if carriers else NamedTensor, names, attributes)
     )

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..errors import add_note, show_instead
 from ..tensor.containers import format_path, leaves, map_leaves
-from ..tensor.parts import is_foreign, outfit_of, transformed
+from ..tensor.parts import is_foreign, metadata_of, transformed
 from .packing import pack
 
 
@@ -112,7 +112,7 @@ def without_unsendable_attributes(batch: object, warn: Callable[[str, str], None
     def cleaned(value: object) -> object:
         if not isinstance(value, Tensor) or is_foreign(value):
             return value
-        attributes = outfit_of(value).of_a_result().attributes or {}
+        attributes = metadata_of(value).of_a_result().attributes or {}
         bad = [key for key, item in attributes.items() if not _can_be_sent(item)]
         if not bad or not value.is_leaf:
             return value

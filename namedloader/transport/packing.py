@@ -27,7 +27,7 @@ from ..limits import LARGE_BYTES
 from ..tensor.arrays import ADDRESS_SPACE, Array, holds_numbers
 from ..tensor.base import is_dense
 from ..tensor.named_tensor import NamedTensor
-from ..tensor.parts import PLAIN_TYPES, Outfit, outfit_of, plain_data
+from ..tensor.parts import PLAIN_TYPES, TensorMetadata, metadata_of, plain_data
 from ..tensor.pickling import PortableTensor, Reduction, detached_data, is_lazy, reduce_tensor
 from . import unpacking
 from .arguments import is_shared_on_purpose
@@ -89,26 +89,28 @@ class _Packer(pickle.Pickler):
             )
         if family is _Family.PICKLES_ITSELF:
             return None
-        outfit = outfit_of(tensor)
-        if outfit.cls is PortableTensor:  # That subclass is for stock loaders alone.
-            outfit = outfit._replace(cls=Tensor)
+        metadata = metadata_of(tensor)
+        if metadata.cls is PortableTensor:  # That subclass is for stock loaders alone.
+            metadata = metadata._replace(cls=Tensor)
         is_plain_memory = tensor.is_cpu and is_dense(tensor) and not tensor.is_quantized
         if not is_plain_memory or is_shared_on_purpose(storage := tensor.untyped_storage()):
-            return _reduce_whole(tensor, outfit) if family is _Family.OURS else None
+            return _reduce_whole(tensor, metadata) if family is _Family.OURS else None
 
-        data = tensor if outfit.names is None or outfit.cls is NamedTensor else plain_data(tensor)
+        data = (
+            tensor if metadata.names is None or metadata.cls is NamedTensor else plain_data(tensor)
+        )
         dtype, start = data.dtype, data.data_ptr()
         if is_lazy(data) or start % dtype.itemsize:
             data = detached_data(data).clone()
             storage, start = data.untyped_storage(), data.data_ptr()
-        form = form_of(*outfit[:2], requires_grad, dtype, data.shape, Tensor.stride(data))
+        form = form_of(*metadata[:2], requires_grad, dtype, data.shape, Tensor.stride(data))
         call = unpacking.tensor, (len(self.pieces),)
         self.pieces.append(Piece(id(storage), start, len(self.pieces), form, data))
         # As state, attributes may refer back to the tensor.
         if family is _Family.SUBCLASS:
             return *call, pickled_state(tensor) or None, None, None, set_pickled_state
-        if outfit.attributes:
-            return *call, outfit.attributes, None, None, unpacking.set_attributes
+        if metadata.attributes:
+            return *call, metadata.attributes, None, None, unpacking.set_attributes
         return call
 
 
@@ -116,10 +118,10 @@ def _is_bulk(array: Array) -> bool:
     return array.nbytes >= LARGE_BYTES and array.flags.c_contiguous and holds_numbers(array)
 
 
-def _reduce_whole(tensor: Tensor, outfit: Outfit) -> Reduction | None:
+def _reduce_whole(tensor: Tensor, metadata: TensorMetadata) -> Reduction | None:
     """For a tensor whose bytes we do not send ourselves."""
-    if outfit != Outfit(type(tensor)) or is_lazy(tensor):
-        return reduce_tensor(tensor, outfit)
+    if metadata != TensorMetadata(type(tensor)) or is_lazy(tensor):
+        return reduce_tensor(tensor, metadata)
     # Torch's multiprocessing reducer loses the scale of a quantized tensor.
     return tuple(tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)) if tensor.is_quantized else None
 

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from ..tensor.names import Names
-from ..tensor.parts import Outfit
+from ..tensor.parts import TensorMetadata
 
 # Views that leave gaps keep their strides unless the gaps are both large and most of the span.
 _SPARSEST = 4
@@ -31,7 +31,7 @@ _MOST_COMPARED = 32
 class Form:
     """All that the receiver needs to make a tensor of its bytes. Equal ones are one object."""
 
-    outfit: Outfit  # With no attributes, which are pickled.
+    metadata: TensorMetadata  # With no attributes, which are pickled.
     requires_grad: bool
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -53,7 +53,7 @@ def form_of(
     last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     span = 0 if 0 in shape else (last + 1) * dtype.itemsize
     kept = None if is_usual and span else strides
-    return Form(Outfit(cls, names), requires_grad, dtype, tuple(shape), kept, span)
+    return Form(TensorMetadata(cls, names), requires_grad, dtype, tuple(shape), kept, span)
 
 
 class Piece(NamedTuple):
@@ -144,5 +144,5 @@ def _compacted(piece: Piece) -> Piece:
         return piece
     distinct = Tensor.detach(piece.owner).as_strided(_distinct_shape(form), form.strides)
     copy = distinct.clone().expand(form.shape)
-    compact = form_of(*form.outfit[:2], form.requires_grad, form.dtype, form.shape, copy.stride())
+    compact = form_of(*form.metadata[:2], form.requires_grad, form.dtype, form.shape, copy.stride())
     return Piece(id(copy.untyped_storage()), copy.data_ptr(), piece.number, compact, copy)

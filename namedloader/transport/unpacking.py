@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage
 
 from .._torch_private import Unintercepted
 from ..tensor.arrays import ADDRESS_SPACE, Array, tensor_over
-from ..tensor.parts import Attributes, dressed
+from ..tensor.parts import Attributes, with_metadata
 from .layout import KnownLayouts
 from .memory import Window
 from .messages import IN_BODY
@@ -131,4 +131,4 @@ def _over(
 
 
 def _finished(data: Tensor, form: Form) -> Tensor:
-    return dressed(data.requires_grad_() if form.requires_grad else data, form.outfit)
+    return with_metadata(data.requires_grad_() if form.requires_grad else data, form.metadata)

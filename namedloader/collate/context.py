@@ -45,7 +45,7 @@ class Destination(Enum):
 
 
 @dataclass(slots=True)
-class Job:
+class CollateContext:
     destination: Destination
     warn: Warn
     allocate: Allocator | None = None
@@ -152,12 +152,17 @@ def as_list_hint(path: Path) -> str:
 
 
 def mixed_types(
-    path: Path, job: Job, values: Sequence[object], position: int, kind: type[Exception]
+    path: Path,
+    context: CollateContext,
+    values: Sequence[object],
+    position: int,
+    kind: type[Exception],
 ) -> Exception:
     has_none = values[0] is None or values[position] is None
     fix = "Return a placeholder in place of None" if has_none else "Return one type for it"
     text = (
-        f"{job.sample(position)} has {describe_type(values[position])}, "
-        f"but {job.sample(0)} has {describe_type(values[0])}. {fix}, or pass {as_list_hint(path)}."
+        f"{context.sample(position)} has {describe_type(values[position])}, "
+        f"but {context.sample(0)} has {describe_type(values[0])}. {fix}, or pass "
+        f"{as_list_hint(path)}."
     )
-    return job.error(path, text, 0 if values[0] is None else position, kind)
+    return context.error(path, text, 0 if values[0] is None else position, kind)
