@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ..resume.accessors import held_by, is_generator, state_of
+from ..inspection import held_by, is_generator
+from ..resume.accessors import state_of
 from ..tensor.arrays import ADDRESS_SPACE
 from ..tensor.containers import leaves
 from ..tensor.pickling import detached_data

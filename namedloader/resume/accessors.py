@@ -8,8 +8,7 @@ import functools
 import hashlib
 import json
 import random
-import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -17,15 +16,10 @@ import numpy as np
 import torch
 
 from .._torch_private import Unintercepted
+from ..inspection import attributes_of, held_by, is_generator
 
-Generator = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
-GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 # By the dial's name. It is stored with a loader's state, so a change needs a new version of that.
 Readings = dict[str, str | int]
-
-_DEEPEST = 5
-_LARGEST_SEARCHED = 64
-_MOST_SEARCHED = 2000
 
 
 def derived(*parts: object) -> int:
@@ -85,35 +79,6 @@ def _array_or_dict(found: dict[str, str]) -> object:
     return np.frombuffer(bytes.fromhex(found["hex"]), found["dtype"]) if "hex" in found else found
 
 
-def held_by(root: object, skips: Callable[[object], bool]) -> Iterator[tuple[str, object]]:
-    """`root` and the objects in its attributes and small containers, each once, with its path."""
-    level, seen = [("", root)], {id(root)}
-    for _ in range(_DEEPEST):
-        yield from level
-        below = [(path + step, part) for path, value in level for step, part in _parts(value)]
-        level = []
-        for path, part in below:
-            if id(part) not in seen and len(seen) < _MOST_SEARCHED and not skips(part):
-                seen.add(id(part))
-                level.append((path, part))
-
-
-def _parts(value: object) -> Iterable[tuple[str, object]]:
-    if isinstance(value, (type, types.ModuleType, types.FunctionType, torch.Tensor)):
-        return ()
-    if type(value) is dict and len(value) <= _LARGEST_SEARCHED:
-        return [(f"[{key!r}]", item) for key, item in value.items()]
-    if (type(value) is list or type(value) is tuple) and len(value) <= _LARGEST_SEARCHED:
-        return [(f"[{i}]", item) for i, item in enumerate(value)]
-    # Not getattr(), which a proxy's __getattr__ could answer.
-    has_attributes = type(value).__dictoffset__ != 0
-    return [(f".{key}", item) for key, item in vars(value).items()] if has_attributes else ()
-
-
-def is_generator(value: object) -> bool:
-    return issubclass(type(value), GENERATORS) and not isinstance(value, random.SystemRandom)
-
-
 class Role(Enum):
     GLOBAL = auto()
     GENERATOR = auto()  # One that an object holds.
@@ -147,8 +112,9 @@ class Dials(dict[str, Dial]):
         for path, value in held_by(source, skips):
             if is_generator(value):
                 self[path] = generator_dial(value)
-            for step, part in _parts(value):
-                if type(part) is int and step[0] == ".":
+            for key, part in attributes_of(value).items():
+                if type(part) is int:
+                    step = f".{key}"
                     role = Role.EPOCH if step.lstrip("._") == "epoch" else Role.COUNTER
                     get = functools.partial(getattr, value, step[1:])
                     self[path + step] = Dial(role, get, functools.partial(setattr, value, step[1:]))
