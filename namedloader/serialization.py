@@ -19,6 +19,7 @@ from torch import Tensor
 
 from . import _torch_private
 from .tensor import vmap
+from .tensor.named_tensor import NamedTensor
 from .tensor.pickling import FormatError, needs_our_reducer, reduce_tensor
 from .tensor.pickling import restore_tensor as restore_tensor  # Stored data looks for it here.
 
@@ -27,7 +28,8 @@ File = str | os.PathLike[str] | IO[bytes]
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Tensor) and needs_our_reducer(value):
+        # NamedTensor's own reducer would make a scalar plain, as it does for torch.save.
+        if type(value) is NamedTensor or (isinstance(value, Tensor) and needs_our_reducer(value)):
             return reduce_tensor(value)
         return NotImplemented
 

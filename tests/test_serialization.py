@@ -242,3 +242,11 @@ def test_a_name_that_gives_way_still_does_once_loaded(again):
     result = again(named(torch.ones(2, 3), "a", "b").sum("b", keepdim=True))
     assert (result.names, result.refine_names("a", "c").names) == (("a", "b"), ("a", "c"))
     assert list(vars(result)) == ["_names"]
+
+
+@pytest.mark.parametrize("again", [*WAYS, lambda value: loads(dumps(value, protocol=2))])
+def test_a_named_scalar_comes_back_named(again):
+    loss = named(torch.ones(2), "x").requires_grad_().sum()
+    result = again({"best": loss})["best"]
+    assert (type(result), result.names, result.item()) == (NamedTensor, (), 2)
+    assert result.requires_grad
