@@ -131,12 +131,6 @@ def changes_geometry(func: object) -> bool:
     return any(torch.Tag.inplace_view in getattr(packet, n).tags for n in packet.overloads())
 
 
-def is_called_by_torch_save() -> bool:
-    """For a `__reduce_ex__`, which pickle calls with no frame of its own in between."""
-    caller = sys._getframe(1).f_back
-    return caller is not None and caller.f_globals.get("__name__") == "torch.serialization"
-
-
 def register_function_alias(alias: Callable[..., Any], original: Callable[..., Any]) -> None:
     alias._op = original  # type: ignore[attr-defined]  # Where torch.fx looks for a signature.
     if not hasattr(torch.jit, "script"):

@@ -1,4 +1,5 @@
 import collections
+import copy
 import errno
 import io
 import pickle
@@ -232,7 +233,7 @@ def test_torch_save_writes_a_loss_as_a_plain_tensor():
     torch.save({"best": loss}, file)
     assert b"namedloader" not in file.getvalue()
     assert_same(through_file(loss, torch.save, torch.load), torch.tensor(2.0))
-    assert type(pickle.loads(pickle.dumps(loss))) is NamedTensor
+    assert type(pickle.loads(pickle.dumps(loss))) is type(copy.copy(loss)) is NamedTensor
     loss.unit = "nats"
     assert through_file(loss, torch.save, torch.load).unit == "nats"
 

@@ -16,7 +16,6 @@ from torch import Tensor
 from .._torch_private import (
     PARAMETER_FLAG,
     allow_in_compiled_graphs,
-    is_called_by_torch_save,
     needs_untyped_storage,
     no_torch_function,
     subclasses_disabled,
@@ -158,8 +157,9 @@ def restore_tensor(version: int, *contents: Any) -> Tensor:
 
 def _reduce_named(tensor: NamedTensor, protocol: int) -> Reduction:
     # A loss in a checkpoint has no name to keep, and should not need this package to be read.
+    # torch.save asks for protocol 2, while pickle, copy and multiprocessing ask for later ones.
     if (
-        is_called_by_torch_save()
+        protocol == torch.serialization.DEFAULT_PROTOCOL
         and not tensor.ndim
         and metadata_of(tensor) == TensorMetadata(NamedTensor, ())
     ):
