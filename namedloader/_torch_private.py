@@ -7,7 +7,6 @@ import importlib
 import multiprocessing
 import random
 import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from multiprocessing.reduction import ForkingPickler
@@ -100,19 +99,23 @@ def is_fake(tensor: object) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
-def is_export_faking(func: object) -> bool:
-    """Whether `torch.export` calls this as it makes a fake of an example input."""
-    if func != _IS_MKLDNN:  # Little else asks, which spares other calls a look at the stack.
+def is_export_input_query(func: object) -> bool:
+    """Whether non-strict `torch.export` is making a fake of the tensor that `func` was called on.
+
+    Making a fake reads `is_mkldnn`, which little else does. Older torch sets `is_exporting()` only
+    after that, so this reads what export records about the call in progress.
+    """
+    if func != _IS_MKLDNN or (export := sys.modules.get("torch.export._trace")) is None:
         return False
-    frames = traceback.walk_stack(sys._getframe())
-    return any(f.f_globals.get("__name__") == "torch._export.non_strict_utils" for f, _ in frames)
+    is_running = export._EXPORT_MODULE_HIERARCHY is not None
+    return is_running and "strict" not in (export._EXPORT_FLAGS or ())
 
 
 _IS_MKLDNN = torch.Tensor.is_mkldnn.__get__  # type: ignore[attr-defined]
 
 
-def stand_in_for(real: torch.Tensor) -> torch.Tensor | None:
-    """The fake tensor that the active FakeTensorMode has made of it, if any."""
+def fake_of(real: torch.Tensor) -> torch.Tensor | None:
+    """The fake tensor that the active FakeTensorMode has made of `real`, if any."""
     mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
     if mode is None:
         return None

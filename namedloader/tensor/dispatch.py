@@ -18,7 +18,7 @@ from .._torch_private import (
     PARAMETER_FLAG,
     allow_in_compiled_graphs,
     changes_geometry,
-    is_export_faking,
+    is_export_input_query,
     is_fake,
     no_torch_function,
     run_while_tracing,
@@ -280,7 +280,7 @@ def _run_without_rule(cls: type[HasNames], func: Any, args: Args, kwargs: Kwargs
     result = func(*args, **kwargs)
     name = getattr(func, "__name__", "")
     if not is_dynamo_compiling():
-        if is_export_faking(func) and not is_fake(args[0]):
+        if is_export_input_query(func) and not is_fake(args[0]):
             exporting.watch(args[0])
         if changes_geometry(func) and isinstance(args[0], HasNames):
             args[0]._names = blank(args[0].ndim)

@@ -1,5 +1,6 @@
 """Names that give way, names out of place, and the rest of what names can do."""
 
+import importlib
 import threading
 
 import pytest
@@ -271,4 +272,10 @@ def test_export(names):
         model, (example(2),), dynamic_shapes=({0: torch.export.Dim("n")},)
     )
     torch.testing.assert_close(program.module()(unnamed(x)), unnamed(model(x)))
+    assert not torch.nn.modules.module._global_forward_pre_hooks
+
+
+def test_no_module_hook_is_installed_outside_export():
+    importlib.import_module("torch.export._trace")
+    assert not ones("a").is_mkldnn
     assert not torch.nn.modules.module._global_forward_pre_hooks
