@@ -193,7 +193,6 @@ def mapped_dimension(tensor: torch.Tensor) -> tuple[int, int] | None:
 collate_functions: dict[Any, Callable[..., Any]] = _collate.default_collate_fn_map
 collate_tensors = _collate.collate_tensor_fn
 collate_arrays = _collate.collate_numpy_array_fn
-collate_strings = _collate.collate_str_fn
 COLLATE_NUMBERS = (
     _collate.collate_int_fn,
     _collate.collate_float_fn,
