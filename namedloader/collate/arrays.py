@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from .._torch_private import subclasses_disabled
+from ..caching import remember
 from ..limits import LARGE_BYTES
 from ..tensor import native
 from ..tensor.arrays import TORCH_DTYPES, Array
@@ -30,12 +31,13 @@ from .specs import Specs
 from .stack import Unlike, stack, stack_alike
 from .table import Alike, Stacked
 
-_MOST_NAMINGS = 64
 # Beyond this, joining ragged arrays before they are padded costs more than it saves.
 _MOST_JOINED_BYTES = 8 * LARGE_BYTES
 
 
 class Arrays:
+    """Collates one field of arrays, and caches its names for each kind of first sample."""
+
     def __init__(self, path: Path, specs: Specs) -> None:
         self._path, self._specs = path, specs
         self._namings: dict[object, Naming | None] = {}
@@ -115,17 +117,15 @@ class Arrays:
     def _naming(
         self, key: object, sample: Tensor | Array, context: CollateContext
     ) -> Naming | None:
-        """None if a sample like this one has to be turned, or is an error."""
+        """None if a sample like this one needs its dimensions reordered, or is an error."""
         if key is None:
             return None
         if key not in self._namings:
             try:
                 alignment = Alignment([sample], self._path, self._specs, context)
-            except (CollateError, NamingError, TypeError):  # Aligning the batch says it better.
+            except (CollateError, NamingError, TypeError):  # Aligning the batch raises it.
                 return None
-            if len(self._namings) >= _MOST_NAMINGS:
-                self._namings.clear()
-            self._namings[key] = alignment.column.naming if alignment.is_as_given else None
+            remember(self._namings, key, alignment.column.naming if alignment.is_as_given else None)
         return self._namings.get(key)
 
 

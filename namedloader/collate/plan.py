@@ -17,6 +17,7 @@ import numpy as np
 from torch import Tensor
 
 from .. import _torch_private as stock
+from ..caching import remember
 from ..errors import add_note
 from ..tensor.arrays import holds_numbers, is_data_array, is_xarray_dataset
 from ..tensor.containers import (
@@ -43,10 +44,11 @@ from .uncollate import as_entries
 
 # Takes the field of each sample. With a list to wait in, it may return a Column or a Branch.
 Step = Callable[[Sequence[Any], CollateContext, list[Column] | None], object]
+# A container's fields, and the keys that it lacks, each with the option that mentions it.
+_Children = tuple[list["Field"], dict[object, str]]
 
 _FOR_ARRAYS = (stock.collate_tensors, stock.collate_tensors_privately, stock.collate_arrays)
 _TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
-_MOST_CHOICES = 64
 
 
 @dataclasses.dataclass(slots=True)
@@ -75,23 +77,24 @@ def _registered(value: object) -> Callable[..., Any] | None:
 
 
 class Field:
-    """:param container: that in which stock returns a field of strings here."""
+    """Collates the values at one path of the samples.
+
+    :param container: the type in which stock returns a field of strings at this path.
+    """
 
     def __init__(self, path: Path, specs: Specs, container: type | None = None) -> None:
         self._path, self._specs, self._container = path, specs, container
         self.has_only_lists_beside = not path
         self._arrays = Arrays(path, specs)
         self._steps: dict[type, Step] = {}
-        self._children: dict[tuple[object, ...], tuple[list[Field], dict[object, str]]] = {}
+        self._children: dict[tuple[object, ...], _Children] = {}
 
     def collate(
         self, values: Sequence[Any], context: CollateContext, waiting: list[Column] | None
     ) -> object:
         step = self._steps.get(type(values[0]))
         if step is None:
-            if len(self._steps) >= _MOST_CHOICES:
-                self._steps.clear()
-            step = self._steps[type(values[0])] = self._step_for(values[0])
+            step = remember(self._steps, type(values[0]), self._step_for(values[0]))
         return step(values, context, waiting)
 
     def _step_for(self, first: object) -> Step:
@@ -149,25 +152,20 @@ class Field:
     def is_list(self) -> bool:
         return self._specs.as_list is True
 
-    def _plan_children(
-        self, kind: Kind, keys: list[Any], first: object
-    ) -> tuple[list[Field], dict[object, str]]:
+    def _plan_children(self, kind: Kind, keys: list[Any], first: object) -> _Children:
         specs, absent = for_children(self._specs, kind, keys, first, self._path)
         container = list if kind in (Kind.MAPPING, Kind.DATACLASS) else tuple
         paths = [(*self._path, key) for key in keys]
         children = [Field(*each, container) for each in zip(paths, specs, strict=True)]
         held = dict(items_of(first, kind))
-        tell_the_count = [
+        shows_batch_size = [
             is_array(held[key]) or isinstance(held[key], (int, float))
             for key, child in zip(keys, children, strict=True)
             if not child.is_list
         ]
         for child in children:
-            child.has_only_lists_beside = not any(tell_the_count)
-        if len(self._children) >= _MOST_CHOICES:
-            self._children.clear()
-        planned = self._children[tuple(keys)] = children, absent
-        return planned
+            child.has_only_lists_beside = not any(shows_batch_size)
+        return remember(self._children, tuple(keys), (children, absent))
 
     def _lists(
         self, values: Sequence[Any], context: CollateContext, waiting: list[Column] | None

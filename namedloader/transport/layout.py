@@ -6,9 +6,12 @@ from __future__ import annotations
 import functools
 import operator
 import pickle
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .segments import Form, Piece, Segment, grouped, segment_of
+
+LayoutReader = Callable[[bytes], tuple[Segment, ...]]
 
 _MOST_LAYOUTS = 256
 
@@ -55,13 +58,7 @@ def _layout_of(segments: tuple[Segment, ...]) -> Layout:
     return Layout(tuple(segment.nbytes for segment in segments), pickle.dumps(segments, 5))
 
 
-class KnownLayouts(dict[bytes, tuple[Segment, ...]]):
-    """The receiver's cache. One for each worker, since a layout names classes, and a notebook
-    may have defined them anew by the time that the next one starts."""
-
-    def __missing__(self, pickled: bytes) -> tuple[Segment, ...]:
-        if len(self) >= _MOST_LAYOUTS:
-            self.clear()
-        segments: tuple[Segment, ...] = pickle.loads(pickled)
-        self[pickled] = segments
-        return segments
+def new_layout_reader() -> LayoutReader:
+    """The receiver's cache. Each worker needs its own, since a layout names classes, and a notebook
+    may have redefined them by the time that the next worker starts."""
+    return functools.lru_cache(maxsize=_MOST_LAYOUTS)(pickle.loads)

@@ -15,7 +15,7 @@ from ..errors import is_interruption
 from ..tensor.arrays import ADDRESS_SPACE
 from . import memory
 from .channel import Channel
-from .layout import KnownLayouts
+from .layout import new_layout_reader
 from .loans import Ledger, WorkerBlocks
 from .messages import BOARD_BYTES, Reply, Request
 from .unpacking import unpack
@@ -43,7 +43,7 @@ class Link:
         self.source = memory.new_source()
         self._blocks = WorkerBlocks(self.source, ledger)
         self.waiting: deque[_Arrival] = deque()
-        self._layouts = KnownLayouts()
+        self._read_layout = new_layout_reader()
         self._unlent: list[int] = []
         self._board_source = memory.new_source(holds_batches=False)
         self._board: memory.Mapping | None = None
@@ -104,7 +104,9 @@ class Link:
                 blocks.open(created, [])
             held = packet.body
             body = self._bytes_of(held, packet.end) if isinstance(held, int) else held
-            value = unpack(body, *packet[1:], layouts=self._layouts, borrow=self._borrow, pins=pins)
+            value = unpack(
+                body, *packet[1:], read_layout=self._read_layout, borrow=self._borrow, pins=pins
+            )
         except Exception as error:
             if is_interruption(error):
                 raise

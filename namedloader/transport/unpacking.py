@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage
 from .._torch_private import Unintercepted
 from ..tensor.arrays import ADDRESS_SPACE, Array, tensor_over
 from ..tensor.parts import Attributes, with_metadata
-from .layout import KnownLayouts
+from .layout import LayoutReader
 from .memory import Window
 from .messages import IN_BODY
 from .segments import Form, Segment
@@ -72,7 +72,7 @@ def unpack(
     layout: bytes,
     blocks: Sequence[int],
     *,
-    layouts: KnownLayouts | None = None,
+    read_layout: LayoutReader = pickle.loads,
     borrow: Borrow | None = None,
     pins: bool = False,
 ) -> object:
@@ -82,7 +82,7 @@ def unpack(
     memory = memoryview(body)
     if not layout:
         return pickle.loads(memory[pickle_start:end])
-    segments = (KnownLayouts() if layouts is None else layouts)[layout]
+    segments = read_layout(layout)
     own = {b: s.nbytes for b, s in zip(blocks, segments, strict=True) if b != IN_BODY}
     places = iter(borrow(own) if borrow and own else ())
     unpacker = _Unpacker(io.BytesIO(memory[pickle_start:end]))
