@@ -20,33 +20,37 @@ _start = operator.attrgetter("start")
 _form = operator.attrgetter("form")
 
 
-class Layout(NamedTuple):
+class MessageLayout(NamedTuple):
+    """The segments of a message, and the tensors in each."""
+
     sizes: tuple[int, ...]  # Of the segments, in bytes.
     pickled: bytes  # The segments. The receiver's cache has these bytes for its key.
 
 
-class Laid(NamedTuple):
-    layout: Layout
+class LocatedSegments(NamedTuple):
+    """A layout, with the memory from which the sender copies its segments."""
+
+    layout: MessageLayout
     addresses: list[int]  # Where each segment is now.
     owners: object  # What keeps that memory alive.
 
 
-def laid_out(pieces: list[Piece]) -> Laid:
+def laid_out(pieces: list[Piece]) -> LocatedSegments:
     if len(set(map(_storage, pieces))) == len(pieces):
-        layout = _apart(tuple(map(_form, pieces)))
+        layout = _layout_of_separate(tuple(map(_form, pieces)))
         if layout is not None:
-            return Laid(layout, list(map(_start, pieces)), pieces)
+            return LocatedSegments(layout, list(map(_start, pieces)), pieces)
     return _arranged(pieces)
 
 
-def _arranged(pieces: list[Piece]) -> Laid:
+def _arranged(pieces: list[Piece]) -> LocatedSegments:
     groups = grouped(pieces)
     addresses, segments = zip(*map(segment_of, groups), strict=True)
-    return Laid(_layout_of(segments), list(addresses), groups)
+    return LocatedSegments(_layout_of(segments), list(addresses), groups)
 
 
 @functools.lru_cache(maxsize=_MOST_LAYOUTS)
-def _apart(forms: tuple[Form, ...]) -> Layout | None:
+def _layout_of_separate(forms: tuple[Form, ...]) -> MessageLayout | None:
     """The layout of tensors that share no storage. None if their gaps need a look at the data."""
     if any(form.strides is not None for form in forms):
         return None
@@ -54,8 +58,8 @@ def _apart(forms: tuple[Form, ...]) -> Layout | None:
 
 
 @functools.lru_cache(maxsize=_MOST_LAYOUTS)
-def _layout_of(segments: tuple[Segment, ...]) -> Layout:
-    return Layout(tuple(segment.nbytes for segment in segments), pickle.dumps(segments, 5))
+def _layout_of(segments: tuple[Segment, ...]) -> MessageLayout:
+    return MessageLayout(tuple(segment.nbytes for segment in segments), pickle.dumps(segments, 5))
 
 
 def new_layout_reader() -> LayoutReader:
