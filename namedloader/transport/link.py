@@ -11,14 +11,13 @@ import weakref
 from collections import deque
 from typing import ClassVar, NamedTuple
 
-from ..errors import is_interruption
 from ..tensor.arrays import ADDRESS_SPACE
 from . import memory
 from .channel import Channel
 from .layout import new_layout_reader
 from .loans import Ledger, WorkerBlocks
-from .messages import BOARD_BYTES, Reply, Request
-from .unpacking import unpack
+from .messages import BOARD_BYTES, Packet, Reply, Request
+from .unpacking import Borrow, unpack
 
 
 class Received(NamedTuple):
@@ -33,7 +32,10 @@ class _Arrival(NamedTuple):
 
 
 class Link:
-    """After an interruption its accounts are in doubt, and it must be closed."""
+    """Sends requests to a worker and unpacks its replies.
+
+    If a method raises, the record of who holds each block may be wrong, so the link must be closed.
+    """
 
     _open: ClassVar[weakref.WeakSet[Link]] = weakref.WeakSet()
 
@@ -80,41 +82,53 @@ class Link:
         while self.channel.messages:
             data, descriptors = self.channel.messages.popleft()
             reply, failure = Reply.decoded(data), None
-            try:
-                if descriptors:
-                    self._blocks.open(reply.created, descriptors)
-                    reply = reply._replace(created=[])
-            except Exception as error:
-                if is_interruption(error):
-                    raise
-                failure = error
+            if descriptors:
+                failure = self._blocks.open(reply.created, descriptors)
+                reply = reply._replace(created=[])
             self.waiting.append(_Arrival(reply, failure))
         return has_read
 
     def receive(self, pins: bool) -> Received:
-        """The oldest of the replies that are waiting."""
+        """Unpack the oldest waiting reply. A fault of the batch is returned as its error, and any
+        other exception, such as a signal handler's, is raised."""
         (packet, header, self._unlent, created, evicted), failure = self.waiting.popleft()
         blocks = self._blocks
         try:
             for block in evicted:
                 blocks.mappings.pop(block, None)
+            if created:
+                failure = blocks.open(created, [])
             if failure is not None:
                 return Received(header, None, failure)
-            if created:
-                blocks.open(created, [])
-            held = packet.body
-            body = self._bytes_of(held, packet.end) if isinstance(held, int) else held
-            value = unpack(
-                body, *packet[1:], read_layout=self._read_layout, borrow=self._borrow, pins=pins
-            )
-        except Exception as error:
-            if is_interruption(error):
-                raise
-            return Received(header, None, error)
+            try:
+                value = self._unpack(packet, self._borrow, pins)
+            except Exception as error:
+                if self._unpacks_on_retry(packet, pins):
+                    raise
+                return Received(header, None, error)
+            return Received(header, value, None)
         finally:
             for block in self._unlent:
                 blocks.give_back(block)
-        return Received(header, value, None)
+
+    def _unpack(self, packet: Packet, borrow: Borrow, pins: bool) -> object:
+        body = self._body_of(packet)
+        return unpack(body, *packet[1:], read_layout=self._read_layout, borrow=borrow, pins=pins)
+
+    def _unpacks_on_retry(self, packet: Packet, pins: bool) -> bool:
+        """A fault of the batch happens again, and an exception from a signal handler does not."""
+        try:
+            # The handle of a shared tensor or of a connection can be claimed only once.
+            if b"multiprocessing." in bytes(self._body_of(packet)[packet.pickle_start :]):
+                return False
+            self._unpack(packet, self._borrow_to_copy, pins)
+        except Exception:
+            return False
+        return True
+
+    def _body_of(self, packet: Packet) -> bytes | memoryview:
+        body = packet.body
+        return self._bytes_of(body, packet.end) if isinstance(body, int) else body
 
     def _bytes_of(self, block: int, nbytes: int) -> memoryview:
         address = self._blocks.mappings[block].address
@@ -132,8 +146,11 @@ class Link:
                 places.append(self._bytes_of(block, nbytes))
         return places
 
+    def _borrow_to_copy(self, sizes: dict[int, int]) -> list[memory.Window | memoryview]:
+        return [self._bytes_of(block, nbytes) for block, nbytes in sizes.items()]
+
     def close(self) -> None:
-        """Loans outlive this. In a forked child, the parent's connection goes on."""
+        """Batches that were lent stay valid. In a forked child, the parent's link stays open."""
         self.channel.close()
         self.far_end.close()
         self.waiting.clear()

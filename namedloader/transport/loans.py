@@ -12,7 +12,6 @@ from collections import deque
 from collections.abc import Collection
 from typing import NamedTuple
 
-from ..errors import is_interruption
 from .memory import Mapping, Source, Window, shortage
 
 # Beyond those in flight. A user who keeps more gets copies, so that workers never run dry.
@@ -78,21 +77,22 @@ class WorkerBlocks:
         # Filled by a callback that runs no Python, so it cannot swallow a KeyboardInterrupt.
         self._ended: deque[_Loan] = deque()
 
-    def open(self, created: list[NewBlock], descriptors: list[int]) -> None:
+    def open(self, created: list[NewBlock], descriptors: list[int]) -> RuntimeError | None:
+        """Map new blocks and close their descriptors. Return the error if the system refuses."""
         failure = None
         for i, (block, size) in enumerate(created):
             descriptor = descriptors[i] if i < len(descriptors) else None
             try:
                 self.mappings[block] = self.source.open(block, size, descriptor)
             except OSError as error:
-                if is_interruption(error):
+                # Mapping memory fails with a code and never times out, so this is a handler's.
+                if error.errno is None or isinstance(error, TimeoutError):
                     raise
                 failure = shortage(size, error)
             finally:
                 if descriptor is not None:
                     os.close(descriptor)
-        if failure is not None:
-            raise failure
+        return failure
 
     def lend(self, block: int) -> Window:
         """A buffer over the block, whose death ends the loan."""

@@ -153,3 +153,45 @@ def test_an_exception_keeps_its_type_and_fields(make, fields):
     for field in fields.split():
         assert getattr(error, field) == getattr(expected, field)
     assert "in read_scan" in said(error)
+
+
+class Signalling:
+    """Sends a real signal to the process that unpickles it, the first time only."""
+
+    is_armed = False
+
+    def __reduce__(self):
+        return _signal_once, ()
+
+
+def _signal_once():
+    if Signalling.is_armed:
+        Signalling.is_armed = False
+        signal.raise_signal(signal.SIGUSR1)
+
+
+@pytest.mark.parametrize("kind", [TimeoutError, ValueError])
+def test_a_handlers_exception_while_unpickling_costs_no_batch(kind, monkeypatch):
+    def handler(*_):
+        raise kind("my own")
+
+    monkeypatch.setattr(Signalling, "is_armed", True)
+    batches = iter(loader_of(lambda i: (filled(i), Signalling())))
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(kind, match="my own"):
+            next(batches)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert [image[0].item() for image, _ in batches] == [0, 1, 2]
+
+
+def test_a_shared_tensor_is_claimed_once_if_its_batch_cannot_be_unpickled(capfd):
+    def sample(i):
+        return torch.tensor(i).share_memory_(), Fragile() if i == 0 else 0
+
+    batches = iter(loader_of(sample))
+    with pytest.raises(ValueError, match="not a number"):
+        next(batches)
+    assert [number.item() for number, _ in batches] == [1, 2]
+    assert capfd.readouterr().err == ""
