@@ -23,6 +23,8 @@ from .targets import has_streams
 
 @dataclass
 class Transfer:
+    """A batch whose copies have been started, and may not have finished."""
+
     batch: object
     copies: list[Tensor] = field(default_factory=list)
     has_more: bool = False  # Whether the batch holds anything that has yet to be moved.
@@ -30,12 +32,22 @@ class Transfer:
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.Stream:
-    """One for good: the allocator keeps freed memory for the stream that it was taken on."""
+    """All loaders share it, since the allocator reuses memory only on the stream that took it."""
     with torch.accelerator.device_index(device.index):
         return torch.Stream(device)
 
 
+def _new_handle(stream: torch.Stream) -> torch.Stream:
+    """Another object for the same stream. `with` stores the stream to return to on the object, so
+    two threads must not enter the same one."""
+    return torch.Stream(
+        stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
+    )
+
+
 class Mover:
+    """Copies batches to one device, on its side stream if it has streams."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.stream = _side_stream(device) if has_streams(device) else None
@@ -62,7 +74,7 @@ class Mover:
             return value
 
         # A bare `with stream` would make device 0 current on exit, and create a context there.
-        with torch.accelerator.device_index(self.device.index), self.stream:
+        with torch.accelerator.device_index(self.device.index), _new_handle(self.stream):
             transfer.batch = map_leaves(copy_if_possible, batch, _moves_itself)
         return transfer
 

@@ -1,5 +1,7 @@
 import multiprocessing
+import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -268,3 +270,26 @@ def test_mps_is_told_which_field_is_float64():
     batch = named_collate([{"weight": 0.5}])
     with pytest.raises(TypeError, match=r"batch\['weight'\] is torch.float64.*float32"):
         mover.finish(mover.start(batch))
+
+
+def test_two_threads_each_return_to_their_own_stream(accelerator):
+    first_is_in, second_is_in, first_is_out = (threading.Event() for _ in range(3))
+
+    def move(announce, proceed):
+        class Pausing(dict):
+            def __iter__(self):
+                announce.set()
+                assert proceed.wait(60)
+                return super().__iter__()
+
+        own, mover = torch.Stream(accelerator), transfer.Mover(accelerator)
+        torch.accelerator.set_stream(own)
+        batch = mover.finish(mover.start(Pausing(x=torch.ones(1))))
+        first_is_out.set()
+        return torch.accelerator.current_stream(accelerator) == own, batch["x"].cpu().item()
+
+    with ThreadPoolExecutor(2) as threads:
+        first = threads.submit(move, first_is_in, second_is_in)
+        assert first_is_in.wait(60)
+        second = threads.submit(move, second_is_in, first_is_out)
+        assert [first.result(), second.result()] == [(True, 1), (True, 1)]
