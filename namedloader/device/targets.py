@@ -76,6 +76,7 @@ def _automatic() -> torch.device:
     # Some launchers show each rank only its own device, and some write -1 for no rank.
     by_rank = rank.isdigit() and torch.accelerator.device_count() > 1
     # A device other than 0 is current only because the program or its framework has chosen it.
+    # Torch does not record a choice of device 0, which looks the same as no choice.
     by_rank = by_rank and torch.accelerator.current_device_index() == 0
     device = torch.device(f"{accelerator}:{int(rank)}" if by_rank else accelerator)
     return _existing(device, f"device='auto' with LOCAL_RANK={rank}")
