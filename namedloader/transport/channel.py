@@ -15,6 +15,7 @@ import selectors
 import socket
 import struct
 import threading
+import time
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -28,8 +29,14 @@ _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 _CLOSE_ON_EXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
 _CONTROL_BYTES = socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS) if hasattr(socket, "CMSG_SPACE") else 0
 _TRUNCATED = int(getattr(socket, "MSG_CTRUNC", 0))
-# The other end has gone. On macOS, one that is just closing gives either of the last two.
-_PEER_GONE = (errno.EPIPE, errno.ECONNRESET, errno.ECONNABORTED, errno.EPROTOTYPE, errno.ENOTCONN)
+_PEER_GONE = (
+    errno.EPIPE,
+    errno.ECONNRESET,
+    errno.ECONNABORTED,
+    errno.ESHUTDOWN,  # Windows gives this after `hang_up`.
+    errno.EPROTOTYPE,  # macOS gives this or the next while the other end is closing.
+    errno.ENOTCONN,
+)
 
 
 class Message(NamedTuple):
@@ -37,15 +44,25 @@ class Message(NamedTuple):
     descriptors: list[int]
 
 
+class _SelectSelector(selectors.SelectSelector):
+    """For Windows, whose `select` refuses to wait on no sockets, as when every worker has died."""
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if self.get_map() or timeout is None:
+            return super().select(timeout)
+        time.sleep(max(timeout, 0))
+        return []
+
+
 def new_selector() -> selectors.BaseSelector:
     # Unlike epoll, poll takes no descriptor that a fork would share.
-    selector: selectors.BaseSelector = getattr(
-        selectors, "PollSelector", selectors.SelectSelector
-    )()
+    selector: selectors.BaseSelector = getattr(selectors, "PollSelector", _SelectSelector)()
     return selector
 
 
 class Channel:
+    """One end of the socket. It frames messages, and the descriptors that go with them."""
+
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         connection.setblocking(False)

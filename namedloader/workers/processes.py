@@ -149,11 +149,13 @@ class Processes(Workers):
         self._was_wait_short = time.perf_counter() < short_end
         self._readable += [key.data for key, _ in ready if not key.data.link.waiting]
         if not ready and seconds:
-            # A process that a worker started may hold its connection open after its death.
+            # A dead worker's socket stays open in any process that it started. On Windows it also
+            # does in this one, if the worker died before multiprocessing had handed it over.
             alive = [worker for worker in self._workers if not worker.is_gone]
             for worker in alive:
                 if worker.process is not None and not worker.process.is_alive():
                     worker.link.channel.hang_up()
+                    self._readable.append(worker)  # Windows need not report our own shutdown.
 
     def collect(self) -> list[Delivery]:
         """At most one from each worker. A batch that is unpacked before its time holds on to its
