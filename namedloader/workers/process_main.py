@@ -24,6 +24,7 @@ from ..transport.arguments import Arguments, unpickled
 from ..transport.failures import note_unsendable_field, without_unsendable_attributes
 from ..transport.memory import Source
 from ..transport.worker_end import HungUp, WorkerEnd
+from .file_offsets import separate_file_offsets
 
 # Asks a worker for its stack. By default it is ignored, so it cannot kill one that is starting.
 STACK_SIGNAL: int | None = getattr(signal, "SIGURG", None)
@@ -67,7 +68,10 @@ class _Loop:
         pickled = end.receive_bytes() if given is None else bytearray()
         try:
             self._recipe = self._unpickled(pickled) if given is None else given.value
+            shared_files = None if given is None else separate_file_offsets(self._recipe.dataset)
             self._fetcher = self._set_up(self._recipe)
+            if shared_files is not None:
+                self._fetcher.warn("shared files", shared_files)
         except Exception as error:
             self._failure = error
 

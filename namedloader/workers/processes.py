@@ -20,6 +20,7 @@ from ..transport.channel import new_selector
 from ..transport.link import Link
 from ..transport.loans import Ledger
 from ..transport.packing import pack
+from .file_offsets import record_file_offsets
 from .pool import STOP_SECONDS, Activity, Workers
 from .process_main import STACK_SIGNAL, Identity, work
 
@@ -50,6 +51,7 @@ class _Worker:
             daemon=True,
         )
         link.send_board((0, STARTING))
+        record_file_offsets()
         try:
             process.start()
         except Exception as error:
