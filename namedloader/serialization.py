@@ -15,10 +15,10 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 import torch
-from torch import Tensor
 
 from . import _torch_private
 from .tensor import vmap
+from .tensor.containers import is_tensor
 from .tensor.named_tensor import NamedTensor
 from .tensor.pickling import FormatError, needs_our_reducer, reduce_tensor
 from .tensor.pickling import restore_tensor as restore_tensor  # Stored data looks for it here.
@@ -29,7 +29,7 @@ File = str | os.PathLike[str] | IO[bytes]
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         # NamedTensor's own reducer would make a scalar plain, as it does for torch.save.
-        if type(value) is NamedTensor or (isinstance(value, Tensor) and needs_our_reducer(value)):
+        if type(value) is NamedTensor or (is_tensor(value) and needs_our_reducer(value)):
             return reduce_tensor(value)
         return NotImplemented
 
@@ -43,7 +43,7 @@ def _pickler_for(value: Any) -> Iterator[type[pickle.Pickler]]:
 
     class UnwrappingPickler(_Pickler):
         def reducer_override(self, value: Any) -> Any:
-            if isinstance(value, Tensor) and vmap.is_wrapped(value):
+            if is_tensor(value) and vmap.is_wrapped(value):
                 return vmap.reduce_wrapped(value, levels)
             return super().reducer_override(value)
 

@@ -12,7 +12,17 @@ import torch
 from torch import Tensor
 
 from ..tensor.carriers import names_of
-from ..tensor.containers import Kind, Path, format_path, items_of, kind_of, leaves, rebuilt
+from ..tensor.containers import (
+    Kind,
+    Path,
+    format_path,
+    is_opaque,
+    is_tensor,
+    items_of,
+    kind_of,
+    leaves,
+    rebuilt,
+)
 from ..tensor.names import Names, removed
 from ..tensor.parts import metadata_of, plain_data, with_metadata
 from .context import CollateError
@@ -48,6 +58,8 @@ def _may_hold_fields(value: object, count: int, marks: set[str | None] | None) -
 
 
 def _may_be_field(value: object, count: int, marks: set[str | None] | None) -> bool:
+    if is_opaque(value):
+        return False
     if isinstance(value, Tensor):
         # Without marks, any name could turn out to be that of a joined dimension.
         names = set(names_of(value)) - {None}
@@ -65,7 +77,7 @@ def uncollate(batch: Any, /, *, batch_dim: str | None = None, **extents: object)
     :param extents: for a dimension, each sample's length or a mask, as in ``time=batch["mask"]``.
         Padding is removed, and a joined dimension is split. Padding on the left needs the mask.
     """
-    tensors = [leaf for _, leaf in leaves(batch) if isinstance(leaf, Tensor)]
+    tensors = [leaf for _, leaf in leaves(batch) if is_tensor(leaf)]
     for dim in extents:
         if not any(dim in names_of(tensor) for tensor in tensors):
             raise CollateError(
@@ -140,6 +152,8 @@ class _Splitter:
         return [*fitting, *guesses][0]
 
     def split(self, value: Any, path: Path) -> list[Any]:
+        if is_opaque(value):
+            return [value] * self.count
         if isinstance(value, Tensor):
             return self._split_tensor(value, path)
         kind = kind_of(value)
@@ -156,7 +170,7 @@ class _Splitter:
 
     def _holds_fields(self, value: Sequence[object]) -> bool:
         # A loss or the offsets may stand beside the fields, and then one that is named tells.
-        tensors = [item for item in value if isinstance(item, Tensor)]
+        tensors = [item for item in value if is_tensor(item)]
         is_marked = any(self._marks.intersection(names_of(tensor)) for tensor in tensors)
         return is_marked or _may_hold_fields(value, self.count, self._marks)
 
@@ -233,13 +247,15 @@ class _Splitter:
 
 def _sizes_in(value: object) -> Iterator[int]:
     """Every size that could be the number of samples, the likeliest first."""
+    if is_opaque(value):
+        return
     if type(value) is Entries:
         yield len(value)
     elif isinstance(value, (Tensor, np.ndarray)):
         yield from value.shape[:1]
     elif (kind := kind_of(value)) is not None:
         items = [item for _, item in items_of(value, kind)]
-        for item in sorted(items, key=lambda item: not isinstance(item, (Tensor, Entries))):
+        for item in sorted(items, key=lambda item: not issubclass(type(item), (Tensor, Entries))):
             yield from _sizes_in(item)
         if isinstance(value, (list, tuple)):
             yield len(value)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from ..tensor.base import is_dense
-from ..tensor.containers import map_leaves
+from ..tensor.containers import map_leaves, optional_attribute
 from ..tensor.parts import transformed
 
 
@@ -14,13 +14,14 @@ def pinned(batch: object) -> object:
 
 
 def _pins_itself(value: object) -> bool:
-    return hasattr(value, "pin_memory")
+    return optional_attribute(value, "pin_memory") is not None
 
 
 def _pinned_leaf(value: object) -> object:
     if isinstance(value, Tensor):
         return transformed(value, _pinned_data)
-    return value.pin_memory() if hasattr(value, "pin_memory") else value
+    pin = optional_attribute(value, "pin_memory")
+    return pin() if callable(pin) else value
 
 
 def _pinned_data(data: Tensor) -> Tensor:

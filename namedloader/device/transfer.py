@@ -15,8 +15,16 @@ import torch
 from torch import Tensor
 
 from .._torch_private import has_own_dispatch, subclasses_disabled
+from ..inspection import attributes_of
 from ..tensor.base import is_dense
-from ..tensor.containers import ATOMS, format_path, leaves, map_leaves
+from ..tensor.containers import (
+    ATOMS,
+    format_path,
+    is_tensor,
+    leaves,
+    map_leaves,
+    optional_attribute,
+)
 from ..tensor.parts import plain_data, transformed
 from .targets import has_streams
 
@@ -103,8 +111,8 @@ class Mover:
             return transformed(value, lambda data: data.to(self.device))
         name = type(value).__name__
         if not _moves_itself(value):
-            held = getattr(value, "__dict__", {}).values()
-            if self.device.type != "cpu" and any(isinstance(item, Tensor) for item in held):
+            held = attributes_of(value).values()
+            if self.device.type != "cpu" and any(map(is_tensor, held)):
                 text = f"the tensors in a {name} stay on the CPU. Give it a to(device) method."
                 warnings.warn(text, stacklevel=2)
             return value
@@ -121,7 +129,7 @@ class Mover:
 
 def _require_no_doubles(batch: object) -> None:
     for path, value in leaves(batch):
-        if isinstance(value, Tensor) and value.dtype in (torch.float64, torch.complex128):
+        if is_tensor(value) and value.dtype in (torch.float64, torch.complex128):
             raise TypeError(
                 f"{format_path('batch', path)} is {value.dtype}, which MPS does not have. Python "
                 "floats collate to it. Return numpy.float32(value) or a float32 tensor instead."
@@ -148,7 +156,7 @@ def _moves_itself(value: object) -> bool:
     """As PackedSequence and TensorDict do. A plain mapping's `to` knows no more than we do."""
     if isinstance(value, (dict, UserDict, np.ndarray, type)):
         return False
-    return callable(getattr(value, "to", None))
+    return callable(optional_attribute(value, "to"))
 
 
 def _accepts(function: Callable[..., object], keyword: str) -> bool:

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor
 
@@ -28,15 +28,38 @@ class Attribute(str):
     """A step in a path that is written with a dot."""
 
 
+def optional_attribute(value: object, name: str) -> object:
+    """`getattr(value, name, None)`, which is also None if the object raises some other error."""
+    try:
+        return getattr(value, name, None)
+    except Exception:
+        try:
+            getattr(value, name, None)
+        except Exception:
+            return None
+        raise  # It did not happen again, so it came from a signal handler.
+
+
+def is_tensor(value: object) -> TypeGuard[Tensor]:
+    """Unlike `isinstance`, this does not ask the object for its class, which may raise."""
+    return issubclass(type(value), Tensor)
+
+
+def is_opaque(value: object) -> bool:
+    """Whether even `isinstance` raises for it, as for a dead `weakref.proxy`."""
+    return optional_attribute(value, "__class__") is None
+
+
 def kind_of(value: Any) -> Kind | None:
-    if type(value) is dict:
+    cls = type(value)
+    if cls is dict:
         return Kind.MAPPING
-    if isinstance(value, (Tensor, str, bytes)):
+    if issubclass(cls, (Tensor, str, bytes)) or is_opaque(value):
         return None
     if isinstance(value, Mapping):
         # Its variables share coordinates, so it does not survive being taken apart.
         return None if is_xarray_dataset(value) else Kind.MAPPING
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
+    if isinstance(value, tuple) and optional_attribute(value, "_fields") is not None:
         return Kind.NAMEDTUPLE
     if isinstance(value, Sequence):
         return Kind.SEQUENCE
@@ -123,10 +146,13 @@ def map_leaves(
 ) -> Any:
     """`value` with `function` applied to all that is no container, or that `is_leaf` picks.
 
-    A list that holds nothing but Python's own numbers and strings is passed over in one step.
+    A list that holds nothing but Python's own numbers and strings is passed over in one step. So
+    is an opaque object, which `function` could not look at.
     """
     kind = kind_of(value)
-    if kind is None or (is_leaf is not None and is_leaf(value)):
+    if kind is None:
+        return function(value) if is_tensor(value) or not is_opaque(value) else value
+    if is_leaf is not None and is_leaf(value):
         return function(value)
     if type(value) in (list, tuple) and ATOMS.issuperset(map(type, value)):
         return value
@@ -151,4 +177,13 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def format_path(root: str, path: Path) -> str:
-    return root + "".join(f".{key}" if isinstance(key, Attribute) else f"[{key!r}]" for key in path)
+    return root + "".join(map(_format_step, path))
+
+
+def _format_step(key: object) -> str:
+    if type(key) is Attribute:
+        return f".{key}"
+    try:
+        return f"[{key!r}]"
+    except Exception:
+        return f"[<{type(key).__name__}>]"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._torch_private import subclasses_disabled
 from .carriers import names_of
-from .containers import Path, format_path, items_of, kind_of, leaves
+from .containers import Path, format_path, is_opaque, items_of, kind_of, leaves
 
 _HEADER = ("path", "sizes", "dtype", "device", "bytes")
 
@@ -31,6 +31,8 @@ def describe(batch: Any) -> str:
 
 def _rows(value: Any, path: Path) -> list[tuple[str, ...]]:
     label, kind = format_path("batch", path), kind_of(value)
+    if is_opaque(value):
+        return [(label, "", type(value).__name__, "", "")]
     if isinstance(value, Tensor):
         with subclasses_disabled():
             return [(label, *_tensor_cells(value))]
@@ -40,7 +42,7 @@ def _rows(value: Any, path: Path) -> list[tuple[str, ...]]:
     if kind is None:
         return [(label, "", type(value).__name__, "", "")]
     items = items_of(value, kind)
-    has_arrays = any(isinstance(leaf, (Tensor, np.ndarray)) for _, leaf in leaves(value))
+    has_arrays = any(issubclass(type(leaf), (Tensor, np.ndarray)) for _, leaf in leaves(value))
     if not items or (path and isinstance(value, (list, tuple)) and not has_arrays):
         return [(label, f"({len(items)})", type(value).__name__, "", "")]
     return [row for key, item in items for row in _rows(item, (*path, key))]

@@ -38,7 +38,7 @@ def vmap_levels(value: Any) -> list[int]:
 
     class Finder(pickle.Pickler):
         def persistent_id(self, item: Any) -> Any:
-            if not isinstance(item, Tensor):
+            if not issubclass(type(item), Tensor):
                 return None
             found.update(level for level in _unwrapped(item)[1] if level is not None)
             self.pending.append(vars(item))

@@ -13,16 +13,18 @@ import pickle
 import sys
 import types
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from multiprocessing.context import BaseContext
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeGuard, TypeVar
 
 import cloudpickle
 import torch
-from torch import Tensor, UntypedStorage
+from torch import UntypedStorage
 
 from .._torch_private import PROCESS_REDUCERS, is_mapped_file
+from ..inspection import attributes_of
 from ..tensor.arrays import ADDRESS_SPACE
+from ..tensor.containers import Attribute, Path, format_path, is_tensor, optional_attribute
 from ..tensor.parts import PLAIN_TYPES
 from ..tensor.pickling import is_lazy, needs_our_reducer, reduce_tensor
 
@@ -70,10 +72,14 @@ def _workers_import_main() -> bool:
     return os.path.isfile(getattr(main, "__file__", ""))
 
 
+def _is_definition(value: object) -> TypeGuard[type | types.FunctionType]:
+    return issubclass(type(value), (type, types.FunctionType))
+
+
 def _is_found_by_name(definition: type | types.FunctionType) -> bool:
     found: object = sys.modules.get(definition.__module__)
     for key in definition.__qualname__.split("."):
-        found = getattr(found, key, None)
+        found = optional_attribute(found, key)
     return found is definition
 
 
@@ -86,12 +92,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.from_main: dict[str, object] = {}
 
     def reducer_override(self, value: object) -> Any:
-        if isinstance(value, Tensor):
+        if is_tensor(value):
             if needs_our_reducer(value) or (type(value) in PLAIN_TYPES and is_lazy(value)):
                 return reduce_tensor(value)
         elif type(value) is UntypedStorage:
             return self._reduce_storage(value)
-        elif isinstance(value, (type, types.FunctionType)):
+        elif _is_definition(value):
             if not _is_found_by_name(value):
                 return super().reducer_override(value)
             if value.__module__ == "__main__" and not _workers_import_main():
@@ -137,15 +143,19 @@ class Arguments(Generic[T]):
         self._pickler = _Pickler(file, self._most_shared)
         try:
             # The dict fills while the value is pickled, and so is complete by its turn.
-            self._pickler.dump([self.value, _Later(self._pickler.from_main)])
+            self._pickler.dump([self.value, _DeferredDict(self._pickler.from_main)])
         except Exception:
-            self.unpicklable = _unpicklable_part(self.value, set()).removeprefix(".")
+            self.unpicklable = format_path("", _unpicklable_part(self.value, set())).removeprefix(
+                "."
+            )
             raise
         self.pickled = file.getvalue()
         return type(None), ()
 
 
-class _Later:
+class _DeferredDict:
+    """Pickles as a dict of what `definitions` holds when the pickler reaches this object."""
+
     def __init__(self, definitions: dict[str, object]) -> None:
         self._definitions = definitions
 
@@ -163,7 +173,7 @@ def unpickled(data: bytearray) -> object:
     return value
 
 
-def _unpicklable_part(value: object, seen: set[int]) -> str:
+def _unpicklable_part(value: object, seen: set[int]) -> Path:
     """The steps from `value` down to the innermost part of it that cannot be pickled."""
     seen.add(id(value))
     for step, part in _parts(value) if len(seen) <= _DEEPEST_SEARCH else ():
@@ -171,17 +181,20 @@ def _unpicklable_part(value: object, seen: set[int]) -> str:
             try:
                 _Pickler(io.BytesIO()).dump(part)
             except Exception:
-                return step + _unpicklable_part(part, seen)
-    return ""
+                return step, *_unpicklable_part(part, seen)
+    return ()
 
 
-def _parts(value: object) -> Iterator[tuple[str, object]]:
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        yield from ((f".{key}", item) for key, item in zip(value._fields, value, strict=True))
-    elif isinstance(value, dict):
-        yield from ((f"[{key!r}]", item) for key, item in value.items())
-    elif isinstance(value, (list, tuple)):
-        yield from ((f"[{i}]", item) for i, item in enumerate(value))
-    elif not isinstance(value, Mapping):  # Such as an HDF5 file, whose insides help nobody.
-        attributes = getattr(value, "__dict__", {})
-        yield from ((f".{key}", item) for key, item in attributes.items())
+def _parts(value: Any) -> list[tuple[object, object]]:
+    """Its items or attributes, each with its step in a path. No method of a subclass is run."""
+    cls = type(value)
+    if issubclass(cls, dict):
+        return list(dict.items(value))
+    if issubclass(cls, list):
+        return list(enumerate(list.__iter__(value)))
+    if issubclass(cls, tuple):
+        fields = [Attribute(name) for name in getattr(cls, "_fields", ())]
+        return list(zip(fields or range(tuple.__len__(value)), tuple.__iter__(value), strict=False))
+    if issubclass(cls, Mapping):  # Such as an HDF5 file, whose attributes mean nothing to a user.
+        return []
+    return [(Attribute(key), item) for key, item in attributes_of(value).items()]

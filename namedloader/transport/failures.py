@@ -13,7 +13,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..errors import add_note, show_instead
-from ..tensor.containers import format_path, leaves, map_leaves
+from ..tensor.containers import format_path, leaves, map_leaves, optional_attribute
 from ..tensor.parts import is_foreign, metadata_of, transformed
 from .packing import pack
 
@@ -84,7 +84,9 @@ def _fields(error: BaseException) -> Iterator[tuple[str, object]]:
         # AttributeError's `obj` may be the whole dataset.
         if isinstance(member, types.MemberDescriptorType) and key != "obj"
     ]
-    yield from ((key, value) for key in slots if (value := getattr(error, key, None)) is not None)
+    yield from (
+        (key, value) for key in slots if (value := optional_attribute(error, key)) is not None
+    )
     yield from ((key, value) for key, value in vars(error).items() if key != "__notes__")
 
 
@@ -98,7 +100,7 @@ def _can_be_sent(value: object) -> bool:
 
 def note_unsendable_field(error: Exception, batch: object) -> None:
     """Name the first field that cannot be pickled, if there is one."""
-    with contextlib.suppress(RecursionError):
+    with contextlib.suppress(Exception):  # The batch may hold a cycle, or a mapping that raises.
         for path, value in leaves(batch):
             if not _can_be_sent(value):
                 text = f"{format_path('batch', path)}, of type {type(value).__name__}, cannot be "

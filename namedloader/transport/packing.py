@@ -26,9 +26,16 @@ from .._torch_private import (
 from ..limits import LARGE_BYTES
 from ..tensor.arrays import ADDRESS_SPACE, Array, holds_numbers
 from ..tensor.base import is_dense
+from ..tensor.containers import is_tensor
 from ..tensor.named_tensor import NamedTensor
 from ..tensor.parts import PLAIN_TYPES, TensorMetadata, metadata_of, plain_data
-from ..tensor.pickling import PortableTensor, Reduction, detached_data, is_lazy, reduce_tensor
+from ..tensor.pickling import (
+    PortableTensor,
+    Reduction,
+    detached_data,
+    is_lazy,
+    reduce_tensor,
+)
 from . import unpacking
 from .arguments import is_shared_on_purpose
 from .layout import laid_out
@@ -60,7 +67,7 @@ class _Packer(pickle.Pickler):
 
     def reducer_override(self, value: object) -> Reduction:
         reduction: Reduction | None = None
-        if isinstance(value, Tensor):
+        if is_tensor(value):
             with subclasses_disabled():
                 reduction = self._reduce_tensor(value)
         elif type(value) is UntypedStorage:  # From the reducer of a sparse tensor or a subclass.
