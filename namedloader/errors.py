@@ -1,11 +1,11 @@
-"""Saying more about an exception that is not ours, and telling where one came from."""
+"""Saying more about an exception that is not ours, and keeping one cheaply."""
 
 from __future__ import annotations
 
-import inspect
+import itertools
 import sys
 import traceback
-import types
+from collections.abc import Callable
 
 
 def add_note(error: BaseException, text: str) -> None:
@@ -44,16 +44,26 @@ def show_instead(error: BaseException, text: str) -> bool:
     return error.args[0] is message
 
 
-def is_interruption(error: BaseException) -> bool:
-    """Whether it came from outside the code that it struck, as from Ctrl-C or a signal handler."""
-    if not isinstance(error, Exception):
+def recurs(step: Callable[[], object]) -> bool:
+    """Whether a step that has raised does so again. If not, the exception was not the step's own:
+    a signal handler may raise anywhere, and the user must then get both it and the batch."""
+    try:
+        step()
+    except Exception:
         return True
-    # A handler gives itself away by being passed the frame that it interrupts.
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return any(type(value) is types.FrameType for each in frames[1:] for value in _arguments(each))
+    return False
 
 
-def _arguments(frame: types.FrameType) -> list[object]:
-    names, rest, _, values = inspect.getargvalues(frame)
-    extra = values.get(rest or "")
-    return [*map(values.get, names), *(extra if isinstance(extra, tuple) else ())]
+def release_frames(error: BaseException) -> None:
+    """Keep a traceback as text only, since its frames hold every sample of the batch."""
+    if error.__traceback__ is not None:
+        add_note(error, "".join(traceback.format_tb(error.__traceback__)).rstrip())
+    waiting, seen = [error], set()
+    while waiting:
+        if id(each := waiting.pop()) not in seen:
+            seen.add(id(each))
+            each.__traceback__ = None
+            linked = (each.__cause__, each.__context__, *vars(each).values(), *each.args)
+            groups = [part for part in linked if isinstance(part, (list, tuple))]
+            parts = [*linked, *itertools.chain.from_iterable(groups)]
+            waiting += [part for part in parts if isinstance(part, BaseException)]

@@ -1,15 +1,16 @@
-"""Looks at a user's objects. Nothing here runs their code or raises, whatever they are."""
+"""Looks at a user's objects. Looking never runs their code and never raises."""
 
 from __future__ import annotations
 
 import contextlib
 import random
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Protocol, TypeGuard
 
 import numpy as np
 import torch
+from torch.utils import data
 
 Generator = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
 
@@ -17,6 +18,7 @@ Generator = torch.Generator | random.Random | np.random.Generator | np.random.Ra
 _DEEPEST = 5
 _LARGEST_CONTAINER = 64
 _MOST_OBJECTS = 2000
+_WRAPPERS = (data.Subset, data.ConcatDataset, data.ChainDataset, data.StackDataset)
 _OPAQUE = (type, types.ModuleType, types.FunctionType, torch.Tensor)
 
 
@@ -67,12 +69,19 @@ def held_by(
 
 
 def _parts(value: object) -> list[tuple[str, object]]:
-    if type(value) is dict and len(value) <= _LARGEST_CONTAINER:
+    if type(value) is dict and _is_searched(value.values()):
         with contextlib.suppress(Exception):
             return [(f"[{key!r}]", item) for key, item in value.copy().items()]
-    if (type(value) is list or type(value) is tuple) and len(value) <= _LARGEST_CONTAINER:
+    if (type(value) is list or type(value) is tuple) and _is_searched(value):
         return [(f"[{i}]", item) for i, item in enumerate(value)]
     return [(f".{key}", item) for key, item in attributes_of(value).items()]
+
+
+def _is_searched(items: Collection[object]) -> bool:
+    """A long container is worth it only if it holds generators, such as one for each class."""
+    if len(items) <= _LARGEST_CONTAINER:
+        return True
+    return len(items) <= _MOST_OBJECTS and is_generator(next(iter(items)))
 
 
 def layers_of(sampler: object) -> list[object]:
@@ -85,3 +94,19 @@ def layers_of(sampler: object) -> list[object]:
         if not inner or any(inner[0] is layer for layer in layers):
             return layers
         layers.append(inner[0])
+
+
+def set_epoch_of(source: object, epoch: int) -> None:
+    """Call `set_epoch` on a sampler or dataset, or else on those that it wraps."""
+    if has_method(source, "set_epoch"):
+        source.set_epoch(epoch)  # type: ignore[attr-defined]
+        return
+    wrapped = layers_of(source)[1:2]
+    if issubclass(type(source), _WRAPPERS):
+        held = attributes_of(source)
+        parts = held.get("datasets", [held.get("dataset")])
+        parts = list(parts.values()) if isinstance(parts, dict) else parts
+        # A ChainDataset may hold a generator of datasets, which looking would use up.
+        wrapped = list(parts) if isinstance(parts, (list, tuple)) else []
+    for part in wrapped:
+        set_epoch_of(part, epoch)

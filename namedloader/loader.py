@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import inspect
 import numbers
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.context import BaseContext
 from typing import Any, Protocol, TypeVar
 
 import torch
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset
 
-from ._torch_private import HookedLoader
-from .collate.budget import Budget, Sizing
-from .collate.collator import DEFAULTS, CollateFunction, chosen_collate_fn, collator_behind
+from ._torch_private import HookedLoader, index_sampler
+from .collate.budget import Budget
+from .collate.collator import DEFAULTS, CollateFunction, chosen_collate_fn
 from .collate.options import ConcatOption, PadOption
 from .device import targets
-from .order.budget import BudgetBatches
-from .order.sampler import layers_of
-from .resume import stored as state
-from .resume.position import Run
-from .run.iterator import Batches
+from .inspection import set_epoch_of
+from .integrations import lightning
+from .order.base import Order
+from .order.budget import batch_by_size
+from .order.kinds import order_for
+from .read.recipe import require_fit_for_threads
+from .resume.position import SourcePosition
+from .run.checkpoint import load_state, saved_state
+from .run.history import History
+from .run.iterator import LoaderIterator
 from .run.stats import Stats
 from .settings import RunOptions, Settings, WorkerMethod
 
@@ -27,6 +34,7 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 _FIXED = ("batch_dim", "names", "pad", "concat", "check")
+_READ_ONCE = ("as_list", *RunOptions._fields)
 
 
 class Indexable(Protocol[T_co]):
@@ -110,46 +118,36 @@ class NamedDataLoader(HookedLoader[T]):
             in_order=in_order,
         )
         if budget is not None:
-            self._batch_by_size(budget, batch_sampler)
+            batch_by_size(self, budget, batch_sampler)
         # Lightning rebuilds a loader from the attributes that are named after its arguments.
         self.batch_dim, self.names, self.check = batch_dim, names, check
         self.pad, self.concat, self.device = pad, concat, device
         for name, value in {"as_list": as_list, **given._asdict()}.items():
             if not hasattr(type(self), name):  # A subclass may have its own use for the name.
                 vars(self).setdefault(name, value)
-        self.__options, self.__run = options, Run()
-
-    def _batch_by_size(self, budget: Budget, batch_sampler: object) -> None:
-        ours = [layer for layer in layers_of(batch_sampler) if isinstance(layer, BudgetBatches)]
-        if (
-            self.batch_size not in (1, None)
-            or self.drop_last
-            or (batch_sampler is not None and not ours)
-        ):
-            raise ValueError("budget= takes the place of batch_size, batch_sampler and drop_last.")
-        if isinstance(self.dataset, IterableDataset):
-            if budget.sizes is not None:
-                raise ValueError("a stream is measured as it is read. Drop Budget's sizes=.")
-            vars(self).update(batch_size=None, batch_sampler=None)
-            return
-        if not ours:
-            ours = [BudgetBatches(self.sampler)]
-            vars(self).update(batch_size=None, batch_sampler=ours[0])
-        ours[0].bind(budget, Sizing(budget, collator_behind(self.collate_fn)), self.dataset)
+        self.__options, self.__run = options, History()
 
     def __setattr__(self, name: str, value: object) -> None:
         is_ready = "_NamedDataLoader__run" in vars(self)
-        if name in _FIXED and is_ready and value is not getattr(self, name):
+        if is_ready and name in _FIXED and value is not getattr(self, name):
             raise ValueError(
                 f"{name} cannot be set after {type(self).__name__} is initialized. "
                 "Make a new loader, or set collate_fn to a NamedCollate."
             )
+        is_option = is_ready and name in _READ_ONCE and not _is_subclass_own(type(self), name)
+        if is_option and value is not (old := getattr(self, name)) and value != old:
+            text = f"{name} cannot be set after {type(self).__name__} is initialized."
+            if name in ("seed", "max_skipped"):
+                raise ValueError(f"{text} Make a new loader.")
+            warnings.warn(f"{text} The loader goes on as it was made.", stacklevel=2)
         super().__setattr__(name, value)
 
     def __len__(self) -> int:
-        if self.__options.budget is not None and isinstance(self.dataset, IterableDataset):
-            raise TypeError("a stream that is batched by budget= has no length.")
-        return super().__len__()
+        return self.__order().length(super().__len__)
+
+    def __order(self) -> Order:
+        history = self.__run
+        return order_for(Settings.of(self, self.__options), history.saved_rng, history.warn_once)
 
     @property
     def target_device(self) -> torch.device | None:
@@ -158,15 +156,26 @@ class NamedDataLoader(HookedLoader[T]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch that was handed over, as plain data."""
-        return state.state_of(self.__run, Settings.of(self, self.__options))
+        settings = Settings.of(self, self.__options)
+        return saved_state(settings, self.__run, lightning.saving_moment())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next ``iter()`` go on from a position. One that does not fit is a ValueError."""
-        self.__run.resumption = state.resumption_of(state_dict, Settings.of(self, self.__options))
+        load_state(state_dict, Settings.of(self, self.__options), self.__run)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next ``iter()`` this epoch, and tell a sampler or dataset with the method."""
+        if not isinstance(epoch, numbers.Integral) or isinstance(epoch, bool):
+            raise TypeError(f"set_epoch() takes an integer, not {epoch!r}.")
+        if not 0 <= epoch < 2**39:
+            raise ValueError(f"set_epoch() takes an epoch's number, from 0 on, not {epoch}.")
+        for source in (index_sampler(self), self.dataset):
+            set_epoch_of(source, int(epoch))
+        self.__run.request_epoch(int(epoch), self.__order().sampler_epochs(SourcePosition()))
 
     def stats(self) -> Stats:
         """Return where the time of the present or last epoch went, and what was skipped."""
-        progress = self.__run.progress
+        progress = self.__run.current()
         return Stats() if progress is None else progress.stats.copy()
 
     def _start(self) -> Iterator[object]:
@@ -177,8 +186,24 @@ class NamedDataLoader(HookedLoader[T]):
             raise AssertionError("prefetch_factor must be greater than 0.")
         settings = Settings.of(self, self.__options)
         settings.choose_devices(self, self.target_device)
-        state.resume_for_lightning(self, self.__run, settings)
-        return Batches(self, settings, self.__run)
+        withheld = lightning.withheld_state(self)
+        if withheld is not None and self.__run.resumption() is None:
+            try:
+                load_state(withheld, settings, self.__run)
+            except ValueError as error:  # Between epochs, Lightning lets a program change loaders.
+                self.__run.warn_once("unfit state", f"the loader starts afresh, since {error}")
+        return LoaderIterator(self, settings, self.__run)
+
+
+def _is_subclass_own(cls: type, name: str) -> bool:
+    """Whether a subclass has its own use for an option's name, as a member or in a method."""
+    for base in cls.__mro__:
+        if base not in NamedDataLoader.__mro__:
+            members = [inspect.unwrap(getattr(m, "fget", m)) for m in vars(base).values()]
+            codes = [member.__code__ for member in members if inspect.isfunction(member)]
+            if name in vars(base) or any(name in code.co_names for code in codes):
+                return True
+    return False
 
 
 def _validated(options: RunOptions, dataset: object) -> RunOptions:
@@ -196,9 +221,6 @@ def _validated(options: RunOptions, dataset: object) -> RunOptions:
             "seed= cannot be combined with worker_method='thread', since threads share the global "
             "generators. Use processes."
         )
-    if method == "thread" and isinstance(dataset, IterableDataset):
-        raise ValueError(
-            "worker_method='thread' needs a map-style dataset, since threads would share one "
-            "stream. Use processes."
-        )
+    if method == "thread":
+        require_fit_for_threads(dataset)
     return RunOptions(None if seed is None else int(seed), int(max_skipped), method, budget)

@@ -10,13 +10,13 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import distributed
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from ._torch_private import index_sampler
-from .collate.budget import Budget, Sizing
-from .collate.collator import collator_behind
+from .collate.budget import Budget
 from .device import targets
-from .read.records import Recipe
+from .read.recipe import Recipe
+from .resume.generators import derived
 
 WorkerMethod = Literal["process", "thread"]
 
@@ -31,6 +31,8 @@ class RunOptions(NamedTuple):
 
 
 class Ranks(NamedTuple):
+    """A process's place among those of a distributed run."""
+
     rank: int
     world_size: int
 
@@ -51,6 +53,8 @@ def ranks() -> Ranks:
 
 @dataclasses.dataclass
 class Settings:
+    """What one iterator needs to know of its loader."""
+
     recipe: Recipe
     options: RunOptions
     sampler: Iterable[Any]
@@ -67,23 +71,8 @@ class Settings:
 
     @classmethod
     def of(cls, loader: DataLoader[Any], options: RunOptions) -> Settings:
-        is_stream = isinstance(loader.dataset, IterableDataset)
-        collator = collator_behind(loader.collate_fn)
-        budget = options.budget if is_stream else None
-        recipe = Recipe(
-            dataset=loader.dataset,
-            collate_fn=loader.collate_fn,
-            worker_init_fn=loader.worker_init_fn,
-            collator=collator,
-            is_stream=is_stream,
-            is_batched=loader.batch_sampler is not None or budget is not None,
-            batch_size=loader.batch_size,
-            drop_last=loader.drop_last,
-            sizing=None if budget is None else Sizing(budget, collator),
-            may_skip=options.max_skipped > 0,
-        )
         return cls(
-            recipe=recipe,
+            recipe=Recipe.of(loader, options.budget, options.max_skipped > 0),
             options=options,
             sampler=index_sampler(loader),
             generator=loader.generator,
@@ -110,11 +99,16 @@ class Settings:
 
     @property
     def copies(self) -> int:
-        """Of the dataset, each with a place of its own."""
+        """How many copies of the dataset there are, each with a position of its own."""
         return self.num_workers if self.uses_processes else 1
+
+    def seed_of(self, epoch: int) -> int | None:
+        """With `seed=`: what the seeds of this epoch's batches are derived from."""
+        seed = self.options.seed
+        return None if seed is None else derived(seed, epoch, self.ranks.rank)
 
     @functools.cached_property
     def pipe_group(self) -> object:
-        """Over which the ranks agree on a DataPipe's seed."""
+        """The group over which the ranks agree on a DataPipe's seed."""
         is_joined = distributed.is_available() and distributed.is_initialized()
         return distributed.new_group(backend="gloo") if is_joined else None

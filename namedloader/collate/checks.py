@@ -34,10 +34,11 @@ def apply(check: object, column: Column) -> None:
             complaint = _complaint(check, plain_data(tensor), column, i, are_values_good)
         except Exception as error:
             text = f"checking {context.sample(i)} raised {type(error).__name__}: {error}"
-            raise context.failed_check(path, text, i) from error
+            context.fail_check(path, text, i, error)
+            continue
         if complaint is not None:
             text = f"{context.sample(i)} {complaint}. Correct the sample, or relax its Check."
-            raise context.failed_check(path, text, i)
+            context.fail_check(path, text, i, None)
 
 
 def _whole(column: Column) -> Tensor | None:

@@ -21,7 +21,6 @@ Allocator = Callable[[tuple[int, ...], torch.dtype, int], Tensor]
 Warn = Callable[[str, str], None]
 
 CPU = torch.device("cpu")
-_FAILED_CHECK = "_failed_check_at"
 
 
 class CollateError(RuntimeError):
@@ -52,6 +51,8 @@ class CollateContext:
     indices: Sequence[object] | None = None
     offset: int = 0  # The position in the batch of the first of the values at hand.
     has_real_memory: bool = True  # Unless a mode or a transform is active.
+    # Where samples may be skipped, all that fail a Check are listed here, by position.
+    failed_checks: dict[int, Exception] | None = None
 
     @property
     def leaves_process(self) -> bool:
@@ -114,15 +115,12 @@ class CollateContext:
         vars(error)["index"] = None if position is None else self.index(position)
         return error
 
-    def failed_check(self, path: Path, text: str, position: int) -> Exception:
+    def fail_check(self, path: Path, text: str, position: int, cause: Exception | None) -> None:
         error = self.error(path, text, position)
-        vars(error)[_FAILED_CHECK] = self.offset + position
-        return error
-
-
-def position_of_failed_check(error: Exception) -> int | None:
-    """Of the sample in its batch, if this error is that of a Check."""
-    return vars(error).get(_FAILED_CHECK)
+        error.__cause__ = cause
+        if self.failed_checks is None:
+            raise error
+        self.failed_checks.setdefault(self.offset + position, error)
 
 
 def describe_field(path: Path) -> str:

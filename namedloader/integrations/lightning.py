@@ -7,7 +7,9 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from ..resume.cursor import is_stateful
+from ..inspection import is_stateful
+from ..order.base import length_of
+from ..run.checkpoint import Moment
 
 _FIT_LOOPS = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 
@@ -20,9 +22,17 @@ def _fit_loop_within(method: str) -> Any:
     return None
 
 
-def saving_trainer() -> Any:
-    """The Trainer that is asking for the state, if one is."""
-    return getattr(_fit_loop_within("on_save_checkpoint"), "trainer", None)
+def saving_moment() -> Moment:
+    """The position that a Trainer means, if one is asking for the state. It counts batches itself.
+
+    It never asks past the last one, and where there is no length it is one batch ahead.
+    """
+    trainer = getattr(_fit_loop_within("on_save_checkpoint"), "trainer", None)
+    if trainer is None:
+        return "now"
+    if trainer.is_last_batch:
+        return "after the epoch"
+    return "before the last batch" if length_of(trainer.train_dataloader) is None else "now"
 
 
 def withheld_state(loader: object) -> Mapping[str, Any] | None:

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import copy
 import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator, Sized
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch.utils import data
 
 from ..collate.budget import Budget, Sizing, shuffled
-from ..resume.accessors import GLOBALS, Dials, Role
+from ..collate.collator import collator_behind
+from ..inspection import attributes_of, layers_of
+from ..resume.accessors import GLOBALS, accessors_of
 from ..settings import process_group
 from ..tensor.arrays import Array
+
+T = TypeVar("T")
 
 
 class BudgetBatches(data.BatchSampler):
@@ -53,20 +58,23 @@ class BudgetBatches(data.BatchSampler):
         sampler = self.sampler
         if getattr(sampler, "replacement", False) or type(sampler) is data.WeightedRandomSampler:
             raise TypeError("with budget= and a sampler that picks at random, there is no length.")
+        if isinstance(sampler, Iterator):
+            raise TypeError("with budget= and a sampler that is an iterator, there is no length.")
         ranks = self._ranks()
         if ranks not in self._lengths:
-            # Looking at the sampler must not change what it, or anything else, draws later.
-            dials = Dials(GLOBALS)
-            dials.add_those_of(sampler, lambda part: isinstance(part, data.Dataset))
-            readings = dials.read(Role.GLOBAL, Role.GENERATOR, Role.EPOCH)
+            # Counting must not change what the sampler, or anything else, draws later.
+            accessors = accessors_of(sampler, lambda part: isinstance(part, data.Dataset))
+            accessors.update(GLOBALS)
+            before = accessors.peek(accessors)
             try:
-                self._lengths[ranks] = len(self._planned(self._indices(in_any_order=True))[2])
+                indices = self._indices(_detached(sampler), in_any_order=True)
             finally:
-                dials.write(readings)
+                accessors.write(accessors.changed_since(before))
+            self._lengths[ranks] = len(self._planned(indices)[2])
         return self._lengths[ranks]
 
     def __iter__(self) -> Iterator[list[int]]:
-        indices, bounds, mine = self._planned(self._indices())
+        indices, bounds, mine = self._planned(self._indices(self.sampler))
         length = self._lengths.setdefault(self._ranks(), len(mine))
         if length != len(mine) and type(self.sampler) not in _PICKING:
             text = f"this epoch has {len(mine)} batches, not {length}: its samples differ."
@@ -80,9 +88,8 @@ class BudgetBatches(data.BatchSampler):
             return self.sampler.num_replicas
         return process_group().world_size
 
-    def _indices(self, in_any_order: bool = False) -> Array:
+    def _indices(self, sampler: Any, in_any_order: bool = False) -> Array:
         """Those of all ranks."""
-        sampler: Any = self.sampler
         if type(sampler) is data.DistributedSampler:
             count = len(sampler.dataset)  # type: ignore[arg-type]
             if in_any_order or not sampler.shuffle:
@@ -119,3 +126,43 @@ class BudgetBatches(data.BatchSampler):
 
 
 _PICKING = (data.RandomSampler, data.WeightedRandomSampler)
+
+
+def _detached(sampler: T) -> T:
+    """A copy with containers of its own, since a sampler may shuffle or empty those in place."""
+    clone = copy.copy(sampler)
+    for key, value in attributes_of(clone).items():
+        if type(value) in (list, dict, set, deque, np.ndarray):
+            vars(clone)[key] = _with_own_lists(value)
+        elif type(value) is torch.Tensor:
+            vars(clone)[key] = value.clone()
+        elif issubclass(type(value), data.Sampler) and value is not sampler:
+            vars(clone)[key] = _detached(value)
+    return clone
+
+
+def _with_own_lists(container: T) -> T:
+    """Buckets are lists within a list or a dict, and are shuffled in place as well."""
+    clone: Any = copy.copy(container)
+    if type(clone) in (list, dict):
+        for key, part in list(clone.items() if type(clone) is dict else enumerate(clone)):
+            if type(part) in (list, np.ndarray):
+                clone[key] = copy.copy(part)
+    return clone  # type: ignore[no-any-return]
+
+
+def batch_by_size(loader: data.DataLoader[Any], budget: Budget, batch_sampler: object) -> None:
+    """Put the budget in the place of a new loader's `batch_size`."""
+    ours = [layer for layer in layers_of(batch_sampler) if isinstance(layer, BudgetBatches)]
+    is_foreign = batch_sampler is not None and not ours
+    if loader.batch_size not in (1, None) or loader.drop_last or is_foreign:
+        raise ValueError("budget= takes the place of batch_size, batch_sampler and drop_last.")
+    if isinstance(loader.dataset, data.IterableDataset):
+        if budget.sizes is not None:
+            raise ValueError("a stream is measured as it is read. Drop Budget's sizes=.")
+        vars(loader).update(batch_size=None, batch_sampler=None)
+        return
+    if not ours:
+        ours = [BudgetBatches(loader.sampler)]
+        vars(loader).update(batch_size=None, batch_sampler=ours[0])
+    ours[0].bind(budget, Sizing(budget, collator_behind(loader.collate_fn)), loader.dataset)

@@ -1,23 +1,25 @@
-"""A loader's sampler, seen through a cursor."""
+"""The order that a sampler gives, be it torch's or the user's."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import itertools
-import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
 
-import numpy as np
-from torch import Tensor
 from torch.utils import data
 
-from ..resume.accessors import GLOBALS, Dials, StandIn, derived, generator_dial, seeded
-from ..resume.cursor import Bookmark, Cursor, Cut
-from ..resume.position import Run
-from ..settings import Settings
+from ..inspection import layers_of, set_epoch_of
+from ..resume import version_1
+from ..resume.accessors import GLOBALS, Role, StateAccessors, accessors_of
+from ..resume.cursor import SourceCursor
+from ..resume.digests import Digest, crc_of_items
+from ..resume.generators import derived, preserving_globals, seeded
+from ..resume.position import Fingerprint, Position, Resumption, SourcePosition, Task
+from ..resume.replay import Chunk, Source
+from .base import Order, length_of
 
 # These draw from no global generator but torch's, and from that only for their first index.
 _KNOWN = {
@@ -32,107 +34,147 @@ _KNOWN = {
 }
 
 
-def layers_of(sampler: object) -> list[Any]:
-    """The sampler, the one that it wraps, and so on."""
-    layers = [sampler]
-    while True:
-        held = getattr(layers[-1], "__dict__", {})
-        inner = [held.get(key) for key in ("_batch_sampler", "batch_sampler", "sampler")]
-        inner = [each for each in inner if each is not None]
-        if not inner or any(inner[0] is layer for layer in layers):
-            return layers
-        layers.append(inner[0])
+class SamplerOrder(Order):
+    """Each task holds the sampler's next indices. To go back, the sampler is replayed."""
 
+    @functools.cached_property
+    def _is_known(self) -> bool:
+        return _KNOWN.issuperset(map(type, layers_of(self._settings.sampler)))
 
-def _is_known(sampler: object) -> bool:
-    return _KNOWN.issuperset(map(type, layers_of(sampler)))
+    def begin(self, position: Position) -> None:
+        self._set_up(position)
+        self._cursor.note_carried()
+        self._cursor.note_opening_state()
 
-
-def sampler_dials(settings: Settings) -> Dials:
-    dials, recipe = Dials(), settings.recipe
-    if settings.options.seed is None:
-        is_known = settings.uses_processes if recipe.is_stream else _is_known(settings.sampler)
-        dials.update({"torch": GLOBALS["torch"]} if is_known else GLOBALS)
-    if settings.generator is not None:
-        dials["generator"] = generator_dial(settings.generator)
-    if not recipe.is_stream:
-        dials.add_those_of(settings.sampler, lambda part: part is recipe.dataset)
-    return dials
-
-
-def checksum(indices: object) -> int | None:
-    """None for indices whose text may differ between processes."""
-    if isinstance(indices, (Tensor, np.ndarray)):
-        indices = indices.tolist()
-    listed = list(indices) if isinstance(indices, (list, tuple)) else [indices]
-    is_plain = {int, str, np.int64}.issuperset(map(type, listed))
-    return zlib.crc32(repr(listed).encode()) if is_plain else None
-
-
-def _one(iterator: Iterator[object]) -> Cut:
-    for indices in iterator:
-        # A batch sampler may fill the same list again.
-        return Cut([indices.copy() if type(indices) is list else indices], False)
-    return Cut([], True)
-
-
-def _several(size: int, drop_last: bool, iterator: Iterator[object]) -> Cut:
-    indices = list(itertools.islice(iterator, size))
-    is_short = len(indices) < size
-    return Cut([indices] if indices and not (is_short and drop_last) else [], is_short)
-
-
-class Sampling:
-    """One epoch's indices. If an interrupt strikes the sampler, it starts that again."""
-
-    def __init__(self, settings: Settings, run: Run, epoch: int, bookmark: Bookmark) -> None:
-        sampler = settings.sampler
-        self.dials = sampler_dials(settings)
-        self._stand_in: StandIn = run.stand_in
-        self._is_known = _is_known(sampler)
-        seed = settings.options.seed
-        self._seed = None if seed is None else derived(seed, epoch, "order")
-        self._source: Iterable[Any] = sampler
-        self._cut = _one
-        # We do a plain BatchSampler's work, and so see the state and the end of what it wraps.
+    def _set_up(self, position: Position) -> None:
+        sampler, seed = self._settings.sampler, self._settings.options.seed
+        epoch = position.seeds.epoch
+        self._order_seed = None if seed is None else derived(seed, epoch, "order")
+        self._batch_seed = self._settings.seed_of(epoch)
         self._opens_late = type(sampler) is data.BatchSampler or seed is not None
+        iterable: Iterable[object] = sampler
+        cut = _one
         if type(sampler) is data.BatchSampler:
-            self._source = sampler.sampler
-            self._cut = functools.partial(_several, sampler.batch_size, sampler.drop_last)
-        self.cursor = self._cursor(bookmark)
+            # We do its work, and so see the state and the end of the sampler that it wraps.
+            iterable = sampler.sampler
+            cut = functools.partial(_several, sampler.batch_size, sampler.drop_last)
+        digested = _counted if type(iterable) is data.SequentialSampler else _digested
+        seeding = functools.partial(_seeding, self._order_seed, self._is_known)
+        self._source = Source(iterable, "sampler", self.accessors, cut, digested, seeding)
+        self._cursor = SourceCursor(self._source, position.order, self._warn)
+        self._can_rewind = not isinstance(iterable, Iterator)
+        self._failed_at: int | None = None
 
-    def _cursor(self, bookmark: Bookmark) -> Cursor[Any]:
-        around = functools.partial(_seeding, self._seed, self._is_known)
-        return Cursor(self._source, self._cut, self.dials, bookmark, around=around)
+    def restore(self, resumption: Resumption) -> None:
+        position, readings = resumption.position, dict(resumption.position.readings or {})
+        self._set_up(position)
+        last = deque[object](maxlen=1)
+        with preserving_globals():
+            digest = self._cursor.restore(lambda _, indices: last.append(indices))
+            # The run that saved the state had drawn further ahead than the replay has.
+            is_replayed = position.order.start is not None and position.order.state is None
+            if self._settings.window and is_replayed and not self._is_known:
+                readings |= self.accessors.read(self.accessors.named(Role.GLOBAL))
+        if position.phase == "before":
+            self.accessors.write(readings, Role.GIVEN, Role.WATCHED, Role.DISTANT)
+            self.accessors.raise_epochs(readings)
+            if position.seeds.was_set:
+                set_epoch_of(self._settings.sampler, position.seeds.epoch)
+            self._cursor.note_carried()
+            self._cursor.note_opening_state()
+        self._saved_rng.adopt(readings)
+        expected, checksum = position.order.digest, resumption.last_checksum
+        if resumption.is_own_rank and position.order.taken > position.order.covered:
+            if expected is not None and expected.crc is not None:
+                is_same = digest == expected
+            else:
+                is_same = checksum is None or [checksum] == list(map(version_1.checksum, last))
+            if not is_same:
+                self._warn(
+                    "order",
+                    "the sampler did not repeat its order, so the rest of this epoch may repeat or "
+                    "miss samples. Pass seed=, or give it state_dict() and load_state_dict().",
+                )
 
     def open(self) -> None:
-        """At the moment at which stock calls `iter()` on its sampler."""
-        if not self._opens_late and self.cursor.bookmark.chance is None:
-            self.cursor.open()
+        if not self._opens_late:
+            self._cursor.open()
 
-    def restore(self, bookmark: Bookmark) -> None:
-        self.cursor = self._cursor(bookmark)
-        self.cursor.restore(is_sampler=True)
+    def next_task(self) -> Task | None:
+        number = self._cursor.position.taken
+        try:
+            if (number and self._is_known) or (self._order_seed is None and not self._saved_rng):
+                indices = self._cursor.take()
+            else:
+                with self._source.seeding(number), self._saved_rng.in_use():
+                    indices = self._cursor.take()
+        except StopIteration:
+            return None
+        except Exception:
+            if self._failed_at != number or not self._can_rewind:
+                self._failed_at = number
+                raise
+            # It has come again after a rewind, so it is the sampler's own, and has been raised.
+            self._can_rewind = False
+            return self.next_task()
+        self._cursor.note_state()
+        seed = None if self._batch_seed is None else derived(self._batch_seed, number)
+        return Task(number, indices, seed)
 
-    def recover(self, bookmark: Bookmark) -> None:
-        if isinstance(self._source, Iterator):  # It cannot start again.
-            self.cursor.bookmark = bookmark
-        elif bookmark.chance is None:
-            self.cursor = self._cursor(bookmark)
-        else:
-            self.restore(bookmark)
+    def snapshot(self) -> SourcePosition:
+        return self._cursor.position
 
-    def draws_late(self) -> bool:
-        """Whether it may use a global generator after its first index."""
-        return not self._is_known
+    def rewind(self, snapshot: SourcePosition) -> None:
+        if not self._can_rewind:
+            self._cursor.continue_as(snapshot)
+            return
+        self._cursor = SourceCursor(self._source, snapshot, self._warn)
+        with preserving_globals():
+            self._cursor.restore(lambda digest, indices: None)
 
-    def take(self) -> object:
-        """Raises StopIteration at the end."""
-        taken = self.cursor.bookmark.taken
-        if (taken and self._is_known) or (self._seed is None and not self._stand_in):
-            return self.cursor.take()
-        with _seeding(self._seed, self._is_known, taken), self._stand_in.in_use():
-            return self.cursor.take()
+    def fingerprint(self) -> Fingerprint:
+        always, within = super().fingerprint()
+        length = length_of(self._settings.recipe.dataset)
+        return Fingerprint(
+            {"kind of dataset": "map-style", "dataset length": length} | always, within
+        )
+
+    def count_left(self, position: Position) -> int | None:
+        length = length_of(self._settings.sampler)
+        return None if length is None else length - position.order.taken - len(position.ahead)
+
+    def _found_accessors(self) -> StateAccessors:
+        settings = self._settings
+        # A sampler's dataset is not searched, since reading samples may change it.
+        accessors = accessors_of(
+            settings.sampler, lambda part: part is settings.recipe.dataset, is_known=self._is_known
+        )
+        if settings.options.seed is None:
+            accessors.update({"torch": GLOBALS["torch"]} if self._is_known else GLOBALS)
+        return accessors
+
+
+def _one(iterator: Iterator[object]) -> Chunk:
+    for indices in iterator:
+        # A batch sampler may fill the same list again.
+        return Chunk([indices.copy() if type(indices) is list else indices], False)
+    return Chunk([], True)
+
+
+def _several(size: int, drop_last: bool, iterator: Iterator[object]) -> Chunk:
+    indices = list(itertools.islice(iterator, size))
+    is_short = len(indices) < size
+    return Chunk([indices] if indices and not (is_short and drop_last) else [], is_short)
+
+
+def _digested(digest: Digest, indices: object) -> Digest:
+    items = indices if type(indices) is list else [indices]
+    return Digest(crc_of_items(items, digest.crc or 0, every=True), digest.items + len(items))
+
+
+def _counted(digest: Digest, indices: object) -> Digest:
+    """For an order that follows from the dataset's length alone."""
+    return digest
 
 
 def _seeding(seed: int | None, is_known: bool, number: int) -> AbstractContextManager[object]:

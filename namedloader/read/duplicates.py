@@ -3,6 +3,7 @@ the main process compares them."""
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import zlib
 from collections.abc import Sequence
@@ -10,8 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ..inspection import held_by, is_generator
-from ..resume.accessors import state_of
+from ..inspection import Generator, held_by, is_generator
+from ..resume.accessors import generator_accessor
 from ..tensor.arrays import ADDRESS_SPACE
 from ..tensor.containers import leaves
 from ..tensor.pickling import detached_data
@@ -23,10 +24,20 @@ _WATCHED_BATCHES = 4
 Fingerprints = dict[str, int]
 
 
-class StreamWatch:
+class Watch:
+    """Takes a worker's fingerprints, until it is done."""
+
+    is_done = False
+
+    def after(self, samples: Sequence[object], has_ended: bool) -> Fingerprints | None:
+        raise NotImplementedError
+
+
+class StreamWatch(Watch):
+    """Compares the first samples of a stream."""
+
     def __init__(self) -> None:
         self._seen: list[int] = []
-        self.is_done = False
 
     def after(self, samples: Sequence[object], has_ended: bool) -> Fingerprints | None:
         try:
@@ -53,13 +64,13 @@ def _fingerprint(sample: object) -> int:
     return total
 
 
-class GeneratorWatch:
+class GeneratorWatch(Watch):
     """For a map-style dataset. A stream may share a generator on purpose, to shuffle and shard."""
 
     def __init__(self, dataset: object) -> None:
-        held = held_by(dataset, lambda _: False)
+        held = held_by(dataset)
         self._watched = {
-            path: (value, state_of(value), _sequence_of(value))
+            path: (value, _state_of(value), _sequence_of(value))
             for path, value in held
             if is_generator(value)
         }
@@ -69,7 +80,7 @@ class GeneratorWatch:
     def after(self, samples: object, has_ended: bool) -> Fingerprints | None:
         found = {}
         for path, (generator, state, sequence) in list(self._watched.items()):
-            if (now := state_of(generator)) != state:
+            if (now := _state_of(generator)) != state:
                 del self._watched[path]
                 # One that the dataset has seeded again is told apart by where it stands now.
                 is_same = sequence is not None and sequence == _sequence_of(generator)
@@ -79,17 +90,26 @@ class GeneratorWatch:
         return found or None
 
 
+def _state_of(generator: Generator) -> str:
+    try:
+        return str(generator_accessor(generator).get())
+    except Exception:  # A subclass may have no state to give.
+        return ""
+
+
 def _sequence_of(generator: object) -> int | None:
     """What stays the same as it is drawn from, and changes as it is seeded, if anything does."""
     if isinstance(generator, torch.Generator):
         return generator.initial_seed()
     if isinstance(generator, np.random.Generator):
-        increment: int | None = generator.bit_generator.state["state"].get("inc")
-        return increment
+        with contextlib.suppress(Exception):  # Only the PCG kinds have an increment.
+            return int(generator.bit_generator.state["state"]["inc"])
     return None
 
 
 class Comparison:
+    """Finds equal fingerprints among the workers of one epoch."""
+
     def __init__(self) -> None:
         self._workers: dict[tuple[str, int], int] = {}
 

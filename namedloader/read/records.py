@@ -1,4 +1,4 @@
-"""What travels through the pipeline: a task on the way in, and a delivery on the way out."""
+"""What passes between the loop and a worker, besides a task."""
 
 from __future__ import annotations
 
@@ -7,9 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from ..collate.budget import Sizing
-from ..collate.collator import NamedCollate
-from ..resume.cursor import Bookmark
+from ..resume.position import Changes, SourcePosition
 from ..transport.failures import SentFailure
 
 Outcome = Literal[
@@ -18,52 +16,45 @@ Outcome = Literal[
     "nothing",  # Every sample was skipped.
     "end",  # Of this worker's stream.
     "death",  # Of the worker.
+    "report",  # The answer to a Start.
 ]
-
-
-class Recipe(NamedTuple):
-    """All that a worker needs to make batches."""
-
-    dataset: Any  # Whatever DataLoader takes: anything that can be indexed, or an IterableDataset.
-    collate_fn: Callable[[Any], object]
-    worker_init_fn: Callable[[int], None] | None
-    collator: NamedCollate | None  # What is behind `collate_fn`, if that is all ours.
-    is_stream: bool
-    is_batched: bool
-    batch_size: int | None
-    drop_last: bool
-    sizing: Sizing | None  # The budget of a stream.
-    may_skip: bool
+Reason = Literal[
+    "epoch",  # The dataset is where the position says.
+    "resume",
+    "restart",  # The workers before these were stopped in mid-epoch.
+]
 
 
 class Start(NamedTuple):
     """Tells a worker that an epoch begins, or goes on."""
 
     run: int  # Deliveries carry it, so that those of an abandoned epoch can be told apart.
-    bookmark: Bookmark
-    restores: bool  # Whether the dataset has yet to be brought to the bookmark.
+    reason: Reason
+    position: SourcePosition  # Of this worker's copy of the dataset.
     seed: int | None  # With `seed=`: this worker's own, for this epoch.
     pipe_seed: int | None  # For a DataPipe: the same in all workers of all ranks.
-
-
-class Task(NamedTuple):
-    number: int
-    indices: Any  # Whatever the sampler gave. None for a stream.
-    seed: int | None
+    epoch: int | None  # For the dataset's set_epoch, if this copy may not have heard of it.
+    wants_report: bool  # Whether to answer with the position before the first batch.
 
 
 class Slow(NamedTuple):
+    """A sample that took long to read."""
+
     index: object  # type: ignore[assignment]
     seconds: float
 
 
 class Skipped(NamedTuple):
+    """A sample that `max_skipped` left out, and why."""
+
     index: object  # type: ignore[assignment]
     exception: BaseException
 
 
 @dataclasses.dataclass(slots=True)
 class Delivery:
+    """A worker's answer to a task."""
+
     run: int
     number: int
     worker: int
@@ -74,15 +65,14 @@ class Delivery:
     slowest: Slow | None = None
     warnings: dict[str, str] | None = None  # Texts, by a key under which each is shown once.
     fingerprints: dict[str, int] | None = None  # Of what should differ between workers.
-    state: Bookmark | None = None  # The dataset's place after this batch.
+    changes: Changes | None = None  # To the dataset's position, by this batch.
     # The fields from here on do not cross to another process as they are.
     error: BaseException | None = None
     skipped: list[Skipped] | None = None
     batch: object = None
-    indices: object = None
 
     def header(self) -> tuple[object, ...]:
-        """All but the batch and its indices, as data that always pickles."""
+        """All but the batch, as data that always pickles."""
         if self.error is None and not self.skipped:
             return _plain_fields(self)
         where = f"in DataLoader worker process {self.worker}"

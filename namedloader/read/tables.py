@@ -17,7 +17,7 @@ from torch.utils.data import Subset, TensorDataset
 from .._torch_private import is_intercepted, subclasses_disabled
 from ..collate.context import CollateContext
 from ..collate.table import Stacked, Table
-from ..errors import is_interruption
+from ..errors import recurs
 from ..tensor.arrays import TORCH_DTYPES, Array
 from ..tensor.base import is_dense
 from ..tensor.named_tensor import NamedTensor
@@ -126,8 +126,8 @@ def _from_hugging_face(dataset: Any, keys: Sequence[Any], context: CollateContex
         return None
     try:
         columns = dataset[keys]
-    except Exception as error:
-        if is_interruption(error):
+    except Exception:
+        if not recurs(lambda: dataset[keys]):
             raise
         return None
     return Table([_as_column(column, context) for column in columns.values()], list(columns))

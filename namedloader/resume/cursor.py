@@ -1,234 +1,171 @@
-"""Takes batches from a sampler or a stream, in such a way that it can return to any of them.
-
-To return, it loads the source's own state if there is one, and otherwise sets the generators as
-they were at the start. Then it takes, and drops, the batches that the state does not cover.
-"""
+"""Takes batches from a foreign sampler or stream, and notes what it takes to return to each."""
 
 from __future__ import annotations
 
-import contextlib
-import itertools
-import math
-import pickle
-import sys
-import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
-from types import WrapperDescriptorType
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Generic, TypeVar
 
-from ..errors import is_interruption
-from .accessors import Dials, Readings, Role
+from ..inspection import is_stateful
+from .accessors import Readings, Role, accessors_of
+from .digests import Digest
+from .own_state import OwnState, StateSchedule, own_state
+from .position import EpochStartState, SourcePosition
+from .replay import Pass, Source, prepare, replay
 
 T = TypeVar("T")
 
-# A source whose state is slow to take is asked less often, so that it costs a twentieth at most.
+# A replay is right only if the source repeats itself, so a state is preferred up to this cost.
 _CHEAP_STATE_SECONDS = 0.002
-_STATE_COST_FACTOR = 20
 
 
-class Chance(NamedTuple):
-    """The dials before `iter()`, and before the first batch."""
+class SourceCursor(Generic[T]):
+    """One epoch of a source.
 
-    at_iter: Readings
-    at_first: Readings
-
-
-class Bookmark(NamedTuple):
-    taken: int = 0  # Batches, in this epoch.
-    state: bytes | None = None  # The source's own, pickled.
-    state_taken: int = 0  # How many batches that covers.
-    laps: int = 0  # How many epochs have begun since, if it is from an earlier one.
-    laps_ended: bool = False  # Whether those ran to their end.
-    chance: Chance | None = None
-    has_ended: bool = False
-
-    def carried_over(self) -> Bookmark:
-        """For the next epoch over the same object."""
-        if self.state is None:
-            return Bookmark()
-        return Bookmark(state=self.state, laps=self.laps + 1, laps_ended=self.has_ended)
-
-    def news_since(self, earlier: Bookmark) -> Bookmark:
-        """Without the bulky parts that `updated` can take from `earlier`."""
-        state = None if self.state is earlier.state else self.state
-        return self._replace(state=state, chance=None if earlier.chance else self.chance)
-
-    def updated(self, news: Bookmark) -> Bookmark:
-        return news._replace(state=news.state or self.state, chance=news.chance or self.chance)
-
-
-class Cut(NamedTuple):
-    batches: list[Any]
-    has_ended: bool
-
-
-def is_stateful(value: object) -> bool:
-    """By torchdata's convention."""
-    return all(callable(getattr(type(value), n, None)) for n in ("state_dict", "load_state_dict"))
-
-
-def own_state(**holders: object) -> bytes | None:
-    """None if nobody has any, or it cannot be had, which must not stop a loader that works."""
-    try:
-        states = {key: it.state_dict() for key, it in holders.items() if is_stateful(it)}  # type: ignore[attr-defined]
-        return pickle.dumps(states) if states else None
-    except Exception as error:
-        if is_interruption(error):
-            raise
-        return None
-
-
-def load_own_state(state: bytes | None, key: str, holder: Any) -> None:
-    states = pickle.loads(state) if state else {}
-    if key in states:
-        holder.load_state_dict(states[key])
-
-
-def _keeps_loaded_state(source: object) -> bool:
-    """A Hugging Face stream starts from a loaded state in every later epoch, too."""
-    datasets = sys.modules.get("datasets")
-    return isinstance(source, getattr(datasets, "IterableDataset", ()))
-
-
-def _unrestarting(iterator: Iterator[T]) -> Iterator[T]:
-    """Safe to loop over. An `__iter__` written in Python may start again, as Lightning's does."""
-    is_built_in = isinstance(getattr(type(iterator), "__iter__", None), WrapperDescriptorType)
-    return iterator if is_built_in else map(next, itertools.repeat(iterator))
-
-
-class Cursor(Generic[T]):
-    """One epoch of `source`.
-
-    :param cut: takes one or more batches from the source's iterator.
-    :param around: the context in which the batch with a given number is taken.
-    :param is_private: whether this process's global generators are ours to leave changed.
+    :param warn: takes a key under which the warning is shown once, and its text.
+    :param is_private: whether this is a worker process, whose global generators are the source's.
     """
 
     def __init__(
         self,
-        source: Iterable[Any],
-        cut: Callable[[Iterator[Any]], Cut],
-        dials: Dials,
-        bookmark: Bookmark,
+        source: Source[T],
+        position: SourcePosition,
+        warn: Callable[[str, str], None],
         *,
-        around: Callable[[int], AbstractContextManager[object]] = contextlib.nullcontext,
         is_private: bool = False,
     ) -> None:
-        self.bookmark = bookmark
-        self.last: T | None = None  # The batch before the bookmark, if this cursor has seen it.
-        self.globals_after_replay: Readings = {}
-        self._source, self._cut, self._dials = source, cut, dials
-        self._around, self._is_private = around, is_private
-        self._iterator: Iterator[Any] | None = None
+        self.position = position
+        self._source, self._warn, self._pass = source, warn, Pass(source)
+        accessors = source.accessors
+        self._globals = accessors.named(Role.GLOBAL) if is_private else []
+        watched = accessors.named(Role.WATCHED, Role.EPOCH)
+        self._watched = [name for name in watched if name not in position.carried]
         self._at_iter: Readings = {}
-        self._waiting: deque[T] = deque()
-        self._has_ended = self._has_loaded = False
-        self._next_state_time = math.inf
+        self._opening: OwnState | None = None  # What `open` must make the source equal to.
+        self._missing: list[str] = []
+        self._schedule: StateSchedule | None = None
+
+    # ---- going forward ----
+
+    def note_carried(self) -> None:
+        """Note the values with which the source begins the epoch. Call it before `open`."""
+        carried = self._source.accessors.read([*self.position.carried, *self._globals])
+        self.position = self.position._replace(carried=carried)
+
+    def note_opening_state(self) -> None:
+        """Ask for the source's own state before its first batch."""
+        source, iterator = self._source, self._pass.iterator
+        if not source.keeps_loaded_state and self._opening is None:
+            taken = -1 if iterator is None else 0
+            state = own_state(taken, source=source.iterable, iterator=iterator)
+            if isinstance(state, OwnState):
+                self.position = self.position._replace(opening_state=state)
+            elif state is not None:
+                self.position = self.position.with_state(state)
 
     def open(self) -> None:
-        """`take` does this if need be."""
-        with self._dials.noting(self._at_iter):
-            self._iterate()
+        """Call iter(source), and record the random state needed to replay it."""
+        if self._pass.iterator is None:
+            self._at_iter = self._noting(lambda: self._pass.open_as(self._opening))
+            self._opening = None
+            self._plan_states()
 
-    def _iterate(self) -> Iterator[Any]:
-        iterator = self._iterator = iter(self._source)
-        if is_stateful(self._source) or is_stateful(iterator):
-            self._next_state_time = 0
-        return iterator
+    def _plan_states(self) -> None:
+        if is_stateful(self._source.iterable) or is_stateful(self._pass.iterator):
+            self._schedule = StateSchedule(_CHEAP_STATE_SECONDS)
+
+    def _noting(self, step: Callable[[], object]) -> Readings:
+        """Run the step. Return what it takes to repeat it, and nothing that it did not use."""
+        accessors = self._source.accessors
+        always = accessors.read(accessors.named(Role.GIVEN, Role.EPOCH))
+        before = accessors.peek(accessors)
+        step()
+        changed = accessors.changed_since(before)
+        self._carry({n: v for n, v in changed.items() if accessors[n].role is not Role.GLOBAL})
+        return always | changed
+
+    def _carry(self, changed: Readings) -> None:
+        if not changed.keys() <= self.position.carried.keys():
+            self.position = self.position._replace(carried=changed | self.position.carried)
+            self._watched = [name for name in self._watched if name not in changed]
 
     def take(self) -> T:
         """Raises StopIteration at the end."""
-        taken, state, state_taken, laps, laps_ended, chance, _ = self.bookmark
-        if chance is not None:
-            self._refill()
-        else:
-            if self._iterator is None:
-                self.open()
-            chance = Chance(self._at_iter, {})
-            with self._dials.noting(chance.at_first):
-                self._refill()
-        if not self._waiting:
-            self.bookmark = self.bookmark._replace(has_ended=True)
+        source, current = self._source, self._pass
+        if self.position.start is None:
+            self.open()
+            start = EpochStartState(self._at_iter, self._noting(current.fill))
+            self.position = self.position._replace(start=start)
+            if self._missing:  # A counter that __iter__ sets up is there by now.
+                found = {name.rpartition(".")[2] for name in accessors_of(source.iterable)}
+                lacking = [name for name in self._missing if name.rpartition(".")[2] not in found]
+                self._warn_of_missing(lacking)
+        elif self._watched:
+            before = source.accessors.peek(self._watched)
+            current.fill()
+            self._carry(source.accessors.changed_since(before))
+        position = self.position
+        if not current.fill():
+            at_end = source.accessors.read([*position.carried, *self._globals])
+            self.position = position._replace(has_ended=True, at_end=at_end)
             raise StopIteration
-        batch = self.last = self._waiting.popleft()
-        # A source that has ended may have reset its state already.
-        may_ask = self._next_state_time < math.inf and not (self._waiting or self._has_ended)
-        if may_ask and (fresh := self._state()) is not None:
-            state, state_taken, laps = fresh, taken + 1, 0
-        self.bookmark = Bookmark(taken + 1, state, state_taken, laps, laps_ended, chance)
+        batch = current.waiting.popleft()
+        digest = source.digested(position.digest or Digest(), batch)
+        self.position = SourcePosition._make((position.taken + 1, digest, *position[2:]))
         return batch
 
-    def _refill(self) -> None:
-        if not (self._waiting or self._has_ended):
-            iterator = self._iterate() if self._iterator is None else self._iterator
-            batches, self._has_ended = self._cut(_unrestarting(iterator))
-            self._waiting.extend(batches)
-            if self._has_loaded:
-                self._has_loaded = False
-                self._source.load_state_dict({})  # type: ignore[attr-defined]
+    def note_state(self) -> None:
+        """Ask for the source's own state after a batch, if it has one and one is due."""
+        current, taken = self._pass, self.position.taken
+        # A source that has ended may have reset its state already.
+        is_new = taken > self.position.covered
+        if self._schedule is not None and is_new and not (current.waiting or current.has_ended):
+            iterable = self._source.iterable
+            state = self._schedule.state_if_due(taken, source=iterable, iterator=current.iterator)
+            if state is not None:
+                self.position = self.position.with_state(state)
 
-    def _state(self) -> bytes | None:
-        began = time.perf_counter()
-        if began < self._next_state_time:
-            return None
-        state = own_state(source=self._source, iterator=self._iterator)
-        cost = time.perf_counter() - began
-        if cost > _CHEAP_STATE_SECONDS:
-            self._next_state_time = began + _STATE_COST_FACTOR * cost
-        return state
+    # ---- going back ----
 
-    def restore(self, *, is_sampler: bool) -> None:
-        """Bring a source that has not been touched to the bookmark."""
-        mark = self.bookmark
-        if mark.laps:
-            self._repeat_laps(is_sampler)
-        if mark.chance is None:
-            return
-        state = None if mark.laps else mark.state
-        # A state knows the source's own generators and counters better than we do.
-        roles = (Role.EPOCH,) if state else ()
-        theirs = {} if self._is_private else self._dials.read(Role.GLOBAL)
-        try:
-            self._dials.write({k: v for k, v in mark.chance.at_first.items() if k == "generator"})
-            self._dials.write(mark.chance.at_iter, *roles)
-            load_own_state(state, "source", self._source)
-            self._has_loaded = state is not None and _keeps_loaded_state(self._source)
-            with self._around(mark.state_taken):
-                load_own_state(state, "iterator", self._iterate())
-                self._dials.write(mark.chance.at_first, *roles)
-                self._drop(mark.state_taken, first=True)
-            for number in range(mark.state_taken + 1, mark.taken):
-                with self._around(number):
-                    self._drop(number, first=False)
-            if not state:
-                self.globals_after_replay = self._dials.read(Role.GLOBAL)
-        finally:
-            self._dials.write(theirs)
+    def restore(self, inspect: Callable[[Digest, T], None]) -> Digest:
+        """Bring the source to the position, and return the digest of what was taken again.
 
-    def _drop(self, number: int, first: bool) -> None:
-        is_behind = number < self.bookmark.taken
-        # The first batch is cut even if it is not dropped, while the dials are as they were.
-        if is_behind or (first and number == 0):
-            self._refill()
-        if is_behind:
-            self.last = self._waiting.popleft() if self._waiting else None
+        :param inspect: sees each batch that is taken again, with the digest up to it.
+        """
+        source, position, digest = self._source, self.position, Digest()
+        if position.start is None:
+            self._opening = prepare(source, position)
+            if position.earlier is None or position.earlier.state is None:
+                missing = {n: v for n, v in position.carried.items() if n not in source.accessors}
+                self._missing = list(missing)
+                self._warn_of_missing([name for name in missing if type(missing[name]) is str])
+            if self._opening is not None and self._opening.taken < 0:
+                self._opening = None
+            return digest
 
-    def _repeat_laps(self, is_sampler: bool) -> None:
-        """Load the state of an earlier epoch, and let the source see that epoch end."""
-        mark = self.bookmark
-        if _keeps_loaded_state(self._source):
-            return
-        epochs = self._dials.read(Role.EPOCH)
-        theirs = self._dials.read(Role.GLOBAL)
-        load_own_state(mark.state, "source", self._source)
-        for lap in range(mark.laps):
-            iterator = iter(self._source)
-            load_own_state(None if lap else mark.state, "iterator", iterator)
-            if mark.laps_ended:
-                deque(_unrestarting(iterator), maxlen=0)
-            elif is_sampler:  # Many use up a loaded state only as they yield their first index.
-                next(iterator, None)
-        self._dials.write(theirs)
-        self._dials.raise_epochs(epochs)
+        def drop(batch: T) -> None:
+            nonlocal digest
+            digest = source.digested(digest, batch)
+            inspect(digest, batch)
+
+        self._pass = replay(source, position, drop)
+        self.position = position._replace(digest=digest)
+        self._plan_states()
+        return digest
+
+    def continue_as(self, position: SourcePosition) -> None:
+        """For a source that cannot go back: count on from the position with what it gives next."""
+        self.position = position
+
+    @property
+    def has_ended(self) -> bool:
+        return self._pass.has_ended and not self._pass.waiting
+
+    def _warn_of_missing(self, names: list[str]) -> None:
+        if names:
+            noun = self._source.noun
+            self._warn(
+                "missing",
+                f"the state has a value for {names[0].removeprefix('.sampler')!r}, which this "
+                f"{noun} lacks, so it may repeat an earlier epoch's order. Give the {noun} that "
+                "attribute when it is made, or give it state_dict() and load_state_dict().",
+            )

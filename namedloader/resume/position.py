@@ -2,70 +2,144 @@
 
 from __future__ import annotations
 
-import warnings
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
-from ..run.stats import Stats
-from .accessors import Readings, StandIn
-from .cursor import Bookmark
+from .accessors import GLOBALS, Readings
+from .digests import Digest
+from .own_state import OwnState, StateFailure
+
+# The fields of a SourcePosition that have changed, which is all that a worker sends of it.
+Changes = dict[str, Any]
+
+_NO_READINGS: Readings = {}
 
 
-class Opening(NamedTuple):
+class Task(NamedTuple):
+    """One batch to make."""
+
+    number: int
+    indices: Any  # Whatever the sampler gave. None asks for the next batch of a stream.
+    seed: int | None
+
+
+class EpochStartState(NamedTuple):
+    """The values that `iter(source)` began with, and those that its first batch began with."""
+
+    at_iter: Readings
+    at_first: Readings
+
+
+class SourcePosition(NamedTuple):
+    """The place of a sampler, or of one copy of a dataset, in an epoch."""
+
+    taken: int = 0  # Batches.
+    digest: Digest | None = Digest()  # Of those that `state` does not cover. None: another rank's.
+    state: OwnState | None = None
+    prior_state: OwnState | None = None  # The one before `state`. It is not stored.
+    state_failure: StateFailure | None = None
+    has_ended: bool | None = False  # None if the epoch was left without finding out.
+    start: EpochStartState | None = None  # None until the first batch has been taken.
+    carried: Readings = _NO_READINGS  # What iterating is known to change, as the epoch began.
+    at_end: Readings = _NO_READINGS  # The same, as it was when the epoch ended.
+    # The next three stand in for `state` until there is one.
+    opening_state: OwnState | None = None  # From before the first batch.
+    earlier: SourcePosition | None = None  # In the last epoch that had a state.
+    epochs_since_state: int = 0
+    # Of a map-style dataset: the tasks since `state` come first. Later positions share the list.
+    unsaved: list[Task] | None = None
+
+    @property
+    def covered(self) -> int:
+        """How many batches need no replay."""
+        return 0 if self.state is None else self.state.taken
+
+    def unsaved_tasks(self) -> Sequence[Task]:
+        return (self.unsaved or [])[: self.taken - self.covered]
+
+    def with_state(self, state: OwnState | StateFailure) -> SourcePosition:
+        if isinstance(state, StateFailure):
+            return self._replace(state_failure=state)
+        return SourcePosition(
+            self.taken, Digest(), state, self.state, None, self.has_ended, self.start, self.carried
+        )
+
+    def changes_since(self, old: SourcePosition) -> Changes:
+        changes = {key: a for key, a, b in zip(self._fields, self, old, strict=True) if a is not b}
+        for key in ("prior_state", "unsaved"):  # The receiver keeps these itself.
+            changes.pop(key, None)
+        return changes
+
+    def updated(self, changes: Changes, task: Task | None = None) -> SourcePosition:
+        if "state" in changes:
+            return self._replace(**changes, prior_state=self.state, unsaved=None)
+        if task is None or task.indices is None or self.state is None:
+            return self._replace(**changes)
+        # A copy for each batch would take quadratic time. The slice makes a second call harmless.
+        unsaved, count = self.unsaved or [], self.taken - self.covered
+        unsaved[count:] = [task]
+        return self._replace(**changes, unsaved=unsaved)
+
+    def carried_over(self) -> SourcePosition:
+        """The position at the start of the next epoch over the same object."""
+        if self.start is None:
+            return self
+        carried, since = self.at_end or self.carried, self.epochs_since_state
+        if self.state is None and self.earlier is not None and self.earlier.state is not None:
+            since += self.has_ended is not False
+            return SourcePosition(carried=carried, earlier=self.earlier, epochs_since_state=since)
+        is_carry_unknown = self.has_ended is None and any(n not in GLOBALS for n in carried)
+        if not (self.state or self.opening_state or is_carry_unknown):
+            return SourcePosition(carried=carried)
+        last = self._replace(earlier=None, epochs_since_state=0, prior_state=None)
+        # Many sources use up a loaded state only as they yield, so one batch is left to replay.
+        is_replayable = self.prior_state is not None or self.taken == 1
+        if self.has_ended is False and self.covered == self.taken and is_replayable:
+            last = last._replace(state=self.prior_state)
+        return SourcePosition(carried=carried, earlier=last, epochs_since_state=1)
+
+
+class EpochSeeds(NamedTuple):
     """What is settled when an epoch begins."""
 
     epoch: int = 0
     base_seed: int | None = None  # Of the workers. None if it has yet to be drawn.
-    pipe_seed: int | None = None
+    pipe_seed: int | None = None  # For a DataPipe: the same in all workers of all ranks.
+    was_set: bool = False  # Whether `loader.set_epoch` chose the epoch.
 
 
 class Position(NamedTuple):
-    opening: Opening = Opening()
+    """The place of a whole loader."""
+
+    seeds: EpochSeeds = EpochSeeds()
     # "before" lasts until the epoch's first batch has been handed over.
     phase: Literal["before", "during", "after"] = "before"
-    sampler: Bookmark = Bookmark()  # At the first task that has not been handed over.
-    last_indices: object = None  # Of the task before that one.
-    ahead: tuple[int, ...] = ()  # Later tasks that have been, with `in_order=False`.
-    datasets: tuple[Bookmark, ...] = ()  # One for each copy of the dataset.
-    turn: int = 0  # The worker whose stream is next.
+    order: SourcePosition = SourcePosition()  # At the first task that has not been handed over.
+    ahead: tuple[int, ...] = ()  # Tasks already delivered out of order; skipped on resume.
+    readers: tuple[SourcePosition, ...] = ()  # One for each copy of the dataset.
     batches: int = 0
     skipped: int = 0
-    dials: Readings | None = None  # As they were at this position, where that is known.
+    readings: Readings | None = None  # The order's accessors at this position, where known.
 
-    def next_epoch(self, keeps_datasets: bool, keeps_seed: bool) -> Position:
-        epoch, base_seed, _ = self.opening
+    def next_epoch(self, keeps_readers: bool, keeps_seed: bool) -> Position:
         return Position(
-            Opening(epoch + 1, base_seed if keeps_seed else None),
-            sampler=self.sampler.carried_over(),
-            datasets=tuple(mark.carried_over() for mark in self.datasets if keeps_datasets),
+            EpochSeeds(self.seeds.epoch + 1, self.seeds.base_seed if keeps_seed else None),
+            order=self.order.carried_over(),
+            readers=tuple(reader.carried_over() for reader in self.readers if keeps_readers),
         )
 
 
-class Progress:
-    """Of one epoch. The loader keeps this and not the iterator, which would keep the workers."""
+class Fingerprint(NamedTuple):
+    """What must be the same for a position to mean the same. The keys are shown in errors."""
 
-    __slots__ = ("position", "previous", "stats")
-
-    def __init__(self, position: Position, stats: Stats) -> None:
-        self.position = self.previous = position
-        self.stats = stats
+    always: dict[str, object]
+    within_epoch: dict[str, object]
 
 
 class Resumption(NamedTuple):
+    """A position that has been loaded."""
+
     position: Position
-    is_own_rank: bool
-    checksum: int | None  # Of the indices of the last task that the sampler need not repeat.
-
-
-class Run:
-    """What a loader remembers from one epoch to the next."""
-
-    def __init__(self) -> None:
-        self.progress: Progress | None = None
-        self.resumption: Resumption | None = None  # Loaded, and waiting for `iter()`.
-        self.stand_in = StandIn()
-        self._shown: set[str] = set()
-
-    def warn_once(self, key: str, text: str) -> None:
-        if key not in self._shown:
-            self._shown.add(key)
-            warnings.warn(text, stacklevel=2)
+    last_epoch: int  # That of the latest iter(). A peek makes it later than the position's.
+    is_own_rank: bool = True
+    last_checksum: int | None = None  # In version 1, of the last indices that were handed over.

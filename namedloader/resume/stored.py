@@ -1,172 +1,189 @@
 """A loader's position as plain data, and back.
 
-This is stored data. A change needs a new STATE_VERSION, and the old ones must still load.
+This is stored data, and all its keys are here. A change needs a new STATE_VERSION, and the old ones
+must still load.
+
+`torch.distributed.checkpoint` loads into the keys of a fresh loader's state, and keeps one rank's
+value for a key that several ranks have. So a position is one text, under a key for its rank.
 """
 
 from __future__ import annotations
 
+import json
 import pickle
-from collections.abc import Mapping, Sized
+import zlib
+from collections.abc import Mapping
 from typing import Any
 
-from torch.utils.data import DistributedSampler
+from ..settings import Ranks
+from . import version_1
+from .digests import Digest
+from .own_state import OwnState
+from .position import (
+    EpochSeeds,
+    EpochStartState,
+    Fingerprint,
+    Position,
+    Resumption,
+    SourcePosition,
+    Task,
+)
 
-from ..integrations import lightning
-from ..order.sampler import checksum, layers_of, sampler_dials
-from ..settings import Settings
-from .accessors import Readings, Role
-from .cursor import Bookmark, Chance
-from .position import Opening, Position, Resumption, Run
-
-STATE_VERSION = 1
+STATE_VERSION = 2
 
 State = dict[str, Any]
 
 
-def state_of(run: Run, settings: Settings) -> State:
-    if run.resumption is not None:
-        position, _, last = run.resumption
-    else:
-        position = _present_position(run, settings)
-        last = checksum(position.last_indices)
+def state_of(resumption: Resumption, fingerprint: Fingerprint, ranks: Ranks) -> State:
+    position, objects = resumption.position, list[object]()
+    seeds = position.seeds
+    text = json.dumps(
+        {
+            "loader": fingerprint.always | fingerprint.within_epoch,
+            "ranks": ranks.world_size,
+            "epoch": seeds.epoch,
+            "last_epoch": resumption.last_epoch,
+            "epoch_was_set": seeds.was_set,
+            "base_seed": seeds.base_seed,
+            "pipe_seed": seeds.pipe_seed,
+            "has_begun": position.phase == "during",
+            "order": _stored_source(position.order, objects),
+            "ahead": position.ahead,
+            "readers": [_stored_source(reader, objects) for reader in position.readers],
+            "batches": position.batches,
+            "skipped": position.skipped,
+            "readings": position.readings or {},
+        }
+    )
+    # The checkpoint library takes a list apart, but stores a tuple whole.
+    entry = {"text": text, "checksum": zlib.crc32(text.encode()), "objects": tuple(objects)}
     return {
         "version": STATE_VERSION,
-        "loader": _description(settings),
-        "rank": settings.ranks.rank,
-        **position.opening._asdict(),
-        "has_begun": position.phase == "during",
-        "sampler": _stored(position.sampler),
-        "checksum": last,
-        "ahead": list(position.ahead),
-        "datasets": [_stored(mark) for mark in position.datasets],
-        "turn": position.turn,
+        "epoch": seeds.epoch,
         "batches": position.batches,
-        "skipped": position.skipped,
-        "dials": dict(position.dials or {}),
+        "positions": {f"rank {ranks.rank}": entry},
     }
 
 
-def _present_position(run: Run, settings: Settings) -> Position:
-    position = Position() if run.progress is None else run.progress.position
-    if position.dials is not None:
-        return position
-    dials = sampler_dials(settings)
-    with run.stand_in.in_use():
-        readings = dials.read(Role.GLOBAL, Role.GENERATOR, Role.EPOCH)
-    trainer = lightning.saving_trainer()
-    if trainer is not None and run.progress is not None:
-        # Lightning counts batches itself. It never asks past the last one, and after a resume it
-        # calls iter() before set_epoch(). Where there is no length, it is one batch ahead.
-        if trainer.is_last_batch:
-            position = position._replace(phase="after")
-            readings |= {name: int(epoch) + 1 for name, epoch in dials.read(Role.EPOCH).items()}
-        elif position.phase != "after" and _length(trainer.train_dataloader) is None:
-            position = run.progress.previous
-            if position.dials is not None:
-                return position
-    if position.phase == "after":
-        readings |= moving_counters(position, dials.read(Role.COUNTER))
-        position = following(position, settings)
-    return position._replace(dials=readings)
+def _stored_source(position: SourcePosition, objects: list[object]) -> State:
+    """What is the user's own goes to `objects`, and is referred to by its place there."""
 
+    def kept(value: object) -> int:
+        objects.append(value)
+        return len(objects) - 1
 
-def following(position: Position, settings: Settings) -> Position:
-    is_persistent = settings.is_persistent and settings.num_workers > 0
-    return position.next_epoch(is_persistent or not settings.uses_processes, is_persistent)
+    def own(state: OwnState | None) -> list[int] | None:
+        return None if state is None else [kept(pickle.loads(state.pickled)), state.taken]
 
-
-def moving_counters(position: Position, counters: Readings) -> Readings:
-    """Those that the sampler changed as the epoch of `position` began."""
-    noted = [name for readings in position.sampler.chance or () for name in readings]
-    return {name: counters[name] for name in noted if name in counters}
-
-
-def _length(value: object) -> int | None:
-    try:
-        return len(value) if isinstance(value, Sized) else None
-    except Exception:  # Many a __len__ only raises NotImplementedError, or TypeError.
-        return None
-
-
-def _description(settings: Settings) -> State:
-    """What must be the same for a position to mean the same."""
-    recipe, options = settings.recipe, settings.options
-    layers = layers_of(settings.sampler)
-    sizes = [getattr(layer, "batch_size", None) for layer in layers]
-    shares = [s.num_replicas for s in layers if isinstance(s, DistributedSampler)]
+    earlier, unsaved = position.earlier, position.unsaved_tasks()
     return {
-        "kind of dataset": "stream" if recipe.is_stream else "map-style",
-        "dataset length": None if recipe.is_stream else _length(recipe.dataset),
-        "batch size": next((size for size in sizes if type(size) is int), None),
-        "drop_last": recipe.drop_last,
-        "budget": None if options.budget is None else options.budget.total,
-        "number of replicas": shares[0] if shares else 1,
-        "seed": options.seed,
+        "taken": position.taken,
+        "digest": position.digest,
+        "state": own(position.state),
+        "has_ended": position.has_ended,
+        "start": position.start,
+        "carried": position.carried,
+        "at_end": position.at_end,
+        "opening_state": own(position.opening_state),
+        "earlier": None if earlier is None else _stored_source(earlier, objects),
+        "epochs_since_state": position.epochs_since_state,
+        "unsaved": [[task.number, kept(task.indices), task.seed] for task in unsaved],
     }
 
 
-def _stored(mark: Bookmark) -> State:
-    return {
-        **mark._asdict(),
-        "state": None if mark.state is None else pickle.loads(mark.state),
-        "chance": None if mark.chance is None else [dict(each) for each in mark.chance],
-    }
+def _source(stored: State, objects: tuple[object, ...]) -> SourcePosition:
+    def own(entry: list[int] | None) -> OwnState | None:
+        if entry is None:
+            return None
+        states = objects[entry[0]]
+        if not (isinstance(states, dict) and states and states.keys() <= {"source", "iterator"}):
+            raise TypeError("a sampler's or dataset's own state is not where it was put")
+        return OwnState(pickle.dumps(states), entry[1])
 
-
-def _bookmark(stored: State) -> Bookmark:
-    state, chance = stored["state"], stored["chance"]
-    return Bookmark(**stored)._replace(
-        state=None if state is None else pickle.dumps(state),
-        chance=None if chance is None else Chance(*map(dict, chance)),
+    digest, start, earlier = stored["digest"], stored["start"], stored["earlier"]
+    return SourcePosition(
+        taken=stored["taken"],
+        digest=None if digest is None else Digest(*digest),
+        state=own(stored["state"]),
+        has_ended=stored["has_ended"],
+        start=None if start is None else EpochStartState(*start),
+        carried=stored["carried"],
+        at_end=stored["at_end"],
+        opening_state=own(stored["opening_state"]),
+        earlier=None if earlier is None else _source(earlier, objects),
+        epochs_since_state=stored["epochs_since_state"],
+        unsaved=[Task(number, objects[at], seed) for number, at, seed in stored["unsaved"]],
     )
 
 
-def resumption_of(state: Mapping[str, Any], settings: Settings) -> Resumption:
+def _read(state: Mapping[str, Any], rank: int) -> tuple[Resumption, State]:
+    """The position for this rank, and the fingerprint of the loader that saved it."""
+    entries = {key: entry for key, entry in state["positions"].items() if key.startswith("rank ")}
+    key = f"rank {rank}" if f"rank {rank}" in entries else min(entries)
+    text, objects = entries[key]["text"], entries[key]["objects"]
+    if zlib.crc32(text.encode()) != entries[key]["checksum"]:
+        raise ValueError("its checksum is wrong")
+    if not isinstance(objects, (tuple, list)):
+        raise TypeError(f"'objects' is {objects!r}")
+    stored = json.loads(text)
+    # With several ranks, the outer numbers of a distributed checkpoint may be another rank's.
+    outer = [version_1.count(state, name) for name in ("epoch", "batches")]
+    inner = [stored["epoch"], stored["batches"]]
+    if outer != inner and (stored["ranks"] == 1 or stored["last_epoch"] < 0):
+        raise ValueError(f"its epoch and batches are {outer}, but {inner} for {key}")
+    position = Position(
+        seeds=EpochSeeds(
+            stored["epoch"], stored["base_seed"], stored["pipe_seed"], stored["epoch_was_set"]
+        ),
+        phase="during" if stored["has_begun"] else "before",
+        order=_source(stored["order"], tuple(objects)),
+        ahead=tuple(stored["ahead"]),
+        readers=tuple(_source(reader, tuple(objects)) for reader in stored["readers"]),
+        batches=stored["batches"],
+        skipped=stored["skipped"],
+        readings=stored["readings"],
+    )
+    return Resumption(position, stored["last_epoch"], key == f"rank {rank}"), stored["loader"]
+
+
+def resumption_of(state: Mapping[str, Any], fingerprint: Fingerprint, ranks: Ranks) -> Resumption:
     version = state.get("version") if isinstance(state, Mapping) else None
-    if version != STATE_VERSION:
+    if type(version) is not int or not 1 <= version <= STATE_VERSION:
         found = "no version" if version is None else f"version {version!r}"
         raise ValueError(
-            f"this loader state has {found}, but this release reads version {STATE_VERSION}. Pass "
-            "what NamedDataLoader.state_dict() returned; for a later version, upgrade namedloader."
+            f"this loader state has {found}, but this release reads versions 1 to {STATE_VERSION}. "
+            "Pass what NamedDataLoader.state_dict() returned; for a later version, upgrade "
+            "namedloader."
         )
     try:
-        _require_fit(state, settings)
-        position = Position(
-            Opening(state["epoch"], state["base_seed"], state["pipe_seed"]),
-            "during" if state["has_begun"] else "before",
-            _bookmark(state["sampler"]),
-            ahead=tuple(state["ahead"]),
-            datasets=tuple(map(_bookmark, state["datasets"])),
-            turn=state["turn"],
-            batches=state["batches"],
-            skipped=state["skipped"],
-            dials=dict(state["dials"]),
-        )
-        return Resumption(position, state["rank"] == settings.ranks.rank, state["checksum"])
-    except (KeyError, TypeError) as error:
+        resumption, theirs = (version_1.read if version == 1 else _read)(state, ranks.rank)
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise ValueError(
-            f"this loader state is incomplete ({error!r}). Pass all that state_dict() returned."
+            f"this loader state is incomplete or damaged ({error!r}). Pass all that state_dict() "
+            "returned, unchanged."
         ) from error
+    _require_fit(resumption.position, fingerprint, theirs)
+    return resumption
 
 
-def resume_for_lightning(loader: object, run: Run, settings: Settings) -> None:
-    withheld = lightning.withheld_state(loader)
-    if withheld is not None and run.resumption is None:
-        try:
-            run.resumption = resumption_of(withheld, settings)
-        except ValueError as error:  # Between epochs, Lightning lets a program change its loader.
-            run.warn_once("unfit state", f"the loader starts afresh, since {error}")
+def without_extras(state: Mapping[str, Any]) -> State | None:
+    """A state that has been loaded, to be given out again. None if it is of an earlier version."""
+    if state["version"] != STATE_VERSION:
+        return None
+    positions = {k: dict(entry) for k, entry in state["positions"].items() if k.startswith("rank ")}
+    return {key: state[key] for key in ("version", "epoch", "batches")} | {"positions": positions}
 
 
-def _require_fit(state: Mapping[str, Any], settings: Settings) -> None:
-    ours, theirs = _description(settings), dict(state["loader"])
-    if not state["has_begun"]:  # Any number of ranks can begin an epoch.
-        theirs["number of replicas"] = ours["number of replicas"]
-    elif settings.recipe.is_stream:
-        key = "number of workers, each of which reads its own stream,"
-        ours[key], theirs[key] = settings.copies, len(state["datasets"])
-    for key, value in ours.items():
-        if theirs[key] != value:
+def _require_fit(position: Position, fingerprint: Fingerprint, theirs: State) -> None:
+    # A stream that was left in mid-epoch may go on from there in the next.
+    goes_on = any(
+        r.earlier and r.earlier.state and not r.earlier.has_ended for r in position.readers
+    )
+    is_within = position.phase == "during" or goes_on
+    for key, value in (
+        fingerprint.always | (fingerprint.within_epoch if is_within else {})
+    ).items():
+        if theirs.get(key, value) != value:
             raise ValueError(
                 f"the state does not fit this loader: its {key} is {theirs[key]!r}, but here it is "
                 f"{value!r}. Build the loader as it was, or start afresh without the state."

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Sequence
 
-from ..read.reader import COLLATING, IDLE, READING, SENDING, STARTING, shown
-from ..read.records import Recipe, Task
+from ..read.recipe import Recipe
+from ..read.status import doing
+from ..resume.position import Task
 from ..workers.pool import Activity
-
-_STAGES = {READING: "reading", COLLATING: "collating", SENDING: "sending"}
 
 
 class Death(Exception):
-    """On its way to the schedule, which knows the indices."""
+    """A worker's death, on its way to the window, which knows the task's indices."""
 
     def __init__(self, pid: int | None, exit_code: int | None, activity: Activity) -> None:
         super().__init__(pid, exit_code, activity)
@@ -28,7 +26,7 @@ class Death(Exception):
             cause = f"killed by signal: {signal.strsignal(-code)} ({name})"
         text = (
             f"DataLoader worker (pid {self.pid}) exited unexpectedly, {cause}, "
-            f"while {_doing(self.activity, task, recipe)}."
+            f"while {doing(self.activity.task, self.activity.place, task, recipe)}."
         )
         if code == -getattr(signal, "SIGKILL", 0) != 0:
             text += (
@@ -42,20 +40,5 @@ class Death(Exception):
 
 def stuck(activity: Activity, task: Task, recipe: Recipe) -> str:
     stack = f" Its Python stack:\n{activity.stack}" if activity.stack else ""
-    return f"It is waiting for {activity.label}, which is {_doing(activity, task, recipe)}.{stack}"
-
-
-def _doing(activity: Activity, task: Task, recipe: Recipe) -> str:
-    place = activity.place
-    if place in (STARTING, IDLE):
-        return "starting" if place == STARTING else "between batches"
-    if recipe.is_stream:
-        return (
-            f"reading sample {place} of its stream" if place >= 0 else f"{_STAGES[place]} a batch"
-        )
-    if activity.task != task.number:
-        return "finishing a batch of the epoch before"
-    indices = task.indices if recipe.is_batched else [task.indices]
-    if place >= 0 and isinstance(indices, Sequence) and place < len(indices):
-        return f"reading index {shown(indices[place])}"
-    return f"{_STAGES.get(place, 'reading')} the batch of indices {shown(indices)}"
+    busy = doing(activity.task, activity.place, task, recipe)
+    return f"It is waiting for {activity.label}, which is {busy}.{stack}"

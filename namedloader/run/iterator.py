@@ -1,16 +1,11 @@
-"""Deliveries to the user: the iterator, which drives the schedule and the workers.
+"""The iterator, which hands batches to the loop.
 
 An interrupt may strike anywhere in `next()`. Every step before the hand-over can be done again,
-and the hand-over itself makes no call. Only talking to the workers cannot be repeated. If that is
-cut short they are in doubt, and fresh ones make the open tasks again, in fresh shared memory.
+and the hand-over itself makes no call.
 """
 
 from __future__ import annotations
 
-import os
-import warnings
-import weakref
-from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from time import perf_counter
 from typing import Any
@@ -27,140 +22,80 @@ from .._torch_private import (
     profiler_label,
     subclasses_enabled,
 )
-from ..device.transfer import Mover
-from ..errors import add_note, is_interruption
-from ..read.duplicates import Comparison
-from ..read.reader import shown
 from ..read.records import Delivery
-from ..resume.position import Position, Progress, Run
+from ..resume.position import Position
 from ..settings import Settings
-from ..workers.pin_thread import Pinned, pin
-from ..workers.pool import STOP_SECONDS, Inline, Threads, Workers
-from ..workers.processes import Processes
-from .diagnosis import Death, stuck
+from .diagnosis import stuck
+from .epoch import opened_epoch
+from .history import History, Progress
+from .placement import Placement
+from .review import Review
 from .stats import Stats, add_delivery
-from .window import Schedule, Slot
+from .supervisor import Supervisor
+from .window import Slot, Window
 
 # Without a timeout, a wait of this length gets a warning.
 _STALL_SECONDS = 60.0
 
 
-class Batches(HookedIterator[DataLoader[Any]]):
-    _schedule: Schedule
+class LoaderIterator(HookedIterator[DataLoader[Any]]):
+    """Asks the window for the batch that is due, and records the position as it hands it over."""
 
-    def __init__(self, loader: DataLoader[Any], settings: Settings, run: Run) -> None:
-        self._settings, self._run = settings, run
-        self._mover = None if settings.target is None else Mover(settings.target)
-        self._crew: Workers | None = None
-        self._stop_crew: Callable[[], object] = tuple
-        self._is_in_doubt = self._is_closed = False
-        self._pid = os.getpid()
-        self.start_epoch(loader)
+    def __init__(self, loader: DataLoader[Any], settings: Settings, history: History) -> None:
+        self._settings, self._history = settings, history
+        self._supervisor = Supervisor(settings, history.saved_rng)
+        has_device = settings.target is not None or settings.pins_for is not None
+        self._placement = Placement(settings, self._supervisor) if has_device else None
+        self._is_closed = True
+        try:
+            self.start_epoch(loader)
+        except BaseException:
+            self.close()
+            raise
 
-    def __iter__(self) -> Batches:
+    def __iter__(self) -> LoaderIterator:
         return self
 
     def __len__(self) -> int:
-        return len(self._settings.sampler)  # type: ignore[arg-type]
+        return self._order.length(lambda: len(self._settings.sampler))  # type: ignore[arg-type]
 
     def __reduce__(self) -> str:
         raise NotImplementedError("an iterator cannot be pickled. Save loader.state_dict().")
 
-    # ---- workers ----
-
     def start_epoch(self, loader: DataLoader[Any]) -> None:
-        self._began, run = perf_counter(), self._run
-        is_usable = self._crew is not None and not (self._is_in_doubt or self._pid != os.getpid())
-        if is_usable and self._settings.window:
-            self._finish_open_tasks()
-        is_warm = is_usable and run.resumption is None and not self._schedule.has_lost_a_worker()
-        self._schedule = Schedule(self._settings, run, is_warm)
-        stats = Stats(workers=self._settings.num_workers)
-        self._progress = run.progress = Progress(self._schedule.first_position, stats)
-        run.resumption = None
-        self._reported_length = length_reported(loader)
-        self._comparison = Comparison()
+        settings, history, supervisor = self._settings, self._history, self._supervisor
+        self._began, self._reported_length = perf_counter(), length_reported(loader)
+        is_warm = supervisor.finish_epoch() and history.resumption() is None
+        self._is_closed = True  # Until the epoch has begun.
+        order, position, unopened, is_resumed, last_epoch = opened_epoch(settings, history, is_warm)
+        self._order, self._window = order, Window(order, settings, position)
+        stats = Stats(workers=settings.num_workers)
+        self._review = Review(settings, history, stats, position.skipped)
+        supervisor.begin(self._window, position, "resume" if is_resumed else "epoch", is_warm)
+        supervisor.fill(settings.window)
+        readers = list(position.readers)
+        for report in supervisor.reports(settings.timeout or _STALL_SECONDS):
+            readers[report.worker] = readers[report.worker].updated(report.changes or {})
+            self._review.show_warnings(report)
+        self._position = position._replace(readers=tuple(readers))
+        self._progress = Progress(unopened._replace(readers=tuple(readers)), stats, self._window)
+        self._progress.drawn = self._window.drawn
+        self._may_be_spent = position.phase == "during" and history.requested_epoch is None
+        history.add(self._progress, last_epoch, order.sampler_epochs(self._window.drawn))
         self._is_closed = False
-        self._begin(keeps_workers=is_warm)
-        self._fill(self._settings.window)
         stats.wait_seconds = stats.total_seconds = perf_counter() - self._began
 
-    def _finish_open_tasks(self) -> None:
-        """Those of an epoch that was left early, so that their memory can serve the next one."""
-        schedule, deadline = self._schedule, perf_counter() + STOP_SECONDS
-        while any(slot.delivery is None for slot in schedule.open.values()):
-            if schedule.has_lost_a_worker() or perf_counter() > deadline:
-                break
-            self._collect(max(deadline - perf_counter(), 0))
-        self._is_closed = True  # Until the next epoch has begun.
-        schedule.open.clear()
-
-    def _begin(self, keeps_workers: bool) -> None:
-        self._is_in_doubt = True
-        if self._crew is None or not keeps_workers:
-            self._stop_crew()
-            self._crew, self._pid = self._new_workers(), os.getpid()
-            self._stop_crew = weakref.finalize(self, _stop, self._crew, self._pid)
-        self._crew.begin(self._schedule.starts())
-        for slot in self._schedule.open.values():
-            self._crew.submit(slot.worker, slot.task)
-        self._is_in_doubt = False
-
-    def _new_workers(self) -> Workers:
-        settings = self._settings
-        if not settings.num_workers:
-            return Inline(settings.recipe, self._run.stand_in)
-        workers: Workers
-        if settings.uses_processes:
-            _, base_seed, pipe_seed = self._schedule.position.opening
-            workers = Processes(settings, base_seed or 0, pipe_seed)
-        else:
-            workers = Threads(settings.recipe, settings.num_workers)
-        return workers if settings.pins_for is None else Pinned(workers, settings.pins_for)
-
     def close(self) -> None:
-        self._is_closed, self._crew = True, None
-        self._stop_crew()
+        self._is_closed = True
+        self._supervisor.close()
 
     def processes(self) -> list[BaseProcess]:
-        return [] if self._crew is None else self._crew.processes()
-
-    def _fill(self, count: int) -> None:
-        """Have this many tasks open, if there are as many."""
-        while len(self._schedule.open) < count and self._submit_next():
-            pass
-
-    def _submit_next(self) -> bool:
-        assert self._crew is not None
-        opened = self._schedule.open
-        count = len(opened)
-        try:
-            self._is_in_doubt = True
-            slot = self._schedule.draw()
-        except Exception:
-            self._is_in_doubt = len(opened) > count  # The sampler's error leaves workers sound.
-            raise
-        if slot is not None:
-            self._crew.submit(slot.worker, slot.task)
-        self._is_in_doubt = False
-        return slot is not None
-
-    def _collect(self, seconds: float) -> bool:
-        assert self._crew is not None
-        self._crew.wait(seconds)
-        self._is_in_doubt = True
-        deliveries = self._crew.collect()
-        for delivery in deliveries:
-            self._schedule.accept(delivery)
-        self._is_in_doubt = False
-        return bool(deliveries)
-
-    # ---- the way of a batch ----
+        return self._supervisor.processes()
 
     @never_traced
     def __next__(self) -> Any:
         asked, had_subclasses = perf_counter(), subclasses_enabled()
-        schedule, progress = self._schedule, self._progress
+        window, progress = self._window, self._progress
         while True:
             try:
                 slot, delivery, position = self._labelled() if is_profiling() else self._prepared()
@@ -171,8 +106,8 @@ class Batches(HookedIterator[DataLoader[Any]]):
                 raise
             now = perf_counter()
             # The hand-over.
-            schedule.position = position
-            del schedule.open[slot.task.number]
+            self._position, progress.drawn, progress.used_at = position, window.drawn, now
+            del window.open[slot.task.number]
             stats = progress.stats
             stats.wait_seconds += now - asked
             stats.total_seconds, asked = now - self._began, now
@@ -181,7 +116,6 @@ class Batches(HookedIterator[DataLoader[Any]]):
                 progress.previous, progress.position = progress.position, position
                 return delivery.batch
             if delivery.error is not None:
-                self._is_in_doubt = delivery.outcome == "death" and slot.task.indices is not None
                 try:
                     raise delivery.error
                 finally:  # A cycle through this frame would keep the workers running.
@@ -195,44 +129,49 @@ class Batches(HookedIterator[DataLoader[Any]]):
         """The next delivery, ready to be handed over, and the position after it."""
         if self._is_closed:
             raise StopIteration
-        schedule, window = self._schedule, self._settings.window
-        if self._is_in_doubt or (window and self._pid != os.getpid()):
-            self._is_in_doubt = True
-            schedule.forget_workers()
-            self._begin(keeps_workers=False)
-        slot = schedule.due() or self._awaited()
-        delivery = slot.delivery
+        window, supervisor, size = self._window, self._supervisor, self._settings.window
+        if supervisor.needs_restart():
+            self._restart()
+        slot = window.due() or self._awaited()
+        delivery, position = slot.delivery, self._position
         assert delivery is not None
-        if window:
-            self._fill(window + 1)
+        is_lost = delivery.outcome in ("end", "death") and not window.retire(slot.worker)
+        if size:
+            supervisor.fill(size + 1)
         if delivery.warnings or delivery.fingerprints or delivery.skipped or delivery.error:
-            self._judge(slot, delivery)
+            self._review.judge(slot.task, delivery, position)
         if delivery.outcome == "batch":
-            if self._mover is not None or self._settings.pins_for is not None:
-                self._place(slot, delivery)
+            if self._placement is not None:
+                self._placement.place(slot, delivery, window)
             if self._reported_length is not None:
-                self._check_length(self._reported_length)
+                self._review.check_length(self._reported_length, position.batches + 1)
+        elif is_lost:
+            supervisor.request_restart()
         add_delivery(self._progress.stats, delivery)
-        return slot, delivery, schedule.position_after(slot, delivery)
+        return slot, delivery, window.position_after(position, slot, delivery)
+
+    def _restart(self) -> None:
+        position = self._position
+        if position.phase == "during":
+            seeds = position.seeds._replace(base_seed=self._order.seed_for_new_workers(position))
+            self._position = position._replace(seeds=seeds)
+        self._supervisor.begin(self._window, self._position, "restart", is_warm=False)
 
     def _awaited(self) -> Slot:
-        schedule, settings = self._schedule, self._settings
-        if self._mover is not None and not settings.window:
-            self._mover.synchronize()  # The dataset may refill a buffer that it pinned itself.
+        window, supervisor, settings = self._window, self._supervisor, self._settings
+        if self._placement is not None:
+            self._placement.before_reading()
         patience = settings.timeout or _STALL_SECONDS
         deadline = perf_counter() + patience
         while True:
-            self._fill(settings.window or 1)
-            if not schedule.open:
-                self._progress.position = schedule.position = schedule.final_position()
-                if not (settings.is_persistent and settings.window):
-                    self.close()
+            supervisor.fill(settings.window or 1)
+            if not window.open:
+                self._finish()
                 raise StopIteration
-            has_news = self._collect(max(deadline - perf_counter(), 0))
-            if (slot := schedule.due()) is not None:
+            has_news = supervisor.collect(deadline - perf_counter())
+            if (slot := window.due()) is not None:
                 return slot
-            while schedule.is_short_of_work() and self._submit_next():
-                pass
+            supervisor.stretch()
             # As in stock, the timeout is for any worker's answer.
             if has_news and settings.timeout:
                 deadline = perf_counter() + patience
@@ -240,93 +179,21 @@ class Batches(HookedIterator[DataLoader[Any]]):
                 self._report_stall()
                 deadline = perf_counter() + patience
 
+    def _finish(self) -> None:
+        progress, drawn = self._progress, self._window.drawn
+        self._position = self._position._replace(phase="after", order=drawn, ahead=())
+        progress.position, progress.drawn, progress.used_at = self._position, drawn, perf_counter()
+        if not (self._settings.is_persistent and self._settings.window):
+            self.close()
+        if self._may_be_spent and not progress.stats.batches:
+            self._review.warn_of_empty_rest(self._position.seeds.epoch)
+
     def _report_stall(self) -> None:
-        assert self._crew is not None
-        slots, timeout = self._schedule.open.values(), self._settings.timeout
-        slot = next(slot for slot in slots if slot.delivery is None)
-        activity = self._crew.activity(slot.worker)
-        task = self._schedule.open.get(activity.task, slot).task
-        text = stuck(activity, task, self._settings.recipe)
+        slots, timeout = self._window.open, self._settings.timeout
+        slot = next(slot for slot in slots.values() if slot.delivery is None)
+        activity = self._supervisor.activity(slot.worker)
+        text = stuck(activity, slots.get(activity.task, slot).task, self._settings.recipe)
         if timeout:
             raise RuntimeError(f"DataLoader timed out after {timeout} seconds. {text}")
         opening = f"the DataLoader has had no batch for {_STALL_SECONDS:g} seconds, and no timeout="
-        self._run.warn_once("stall", f"{opening} is set. {text}")
-
-    def _judge(self, slot: Slot, delivery: Delivery) -> None:
-        """Show what the worker noticed, and decide whether that ends in an error."""
-        repeats = self._comparison.warnings(slot.worker, delivery.fingerprints or {})
-        for key, text in ((delivery.warnings or {}) | repeats).items():
-            self._run.warn_once(key, text)
-        if isinstance(delivery.error, Death):
-            delivery.error = delivery.error.explained(slot.task, self._settings.recipe)
-        stats, limit = self._progress.stats, self._settings.options.max_skipped
-        first = self._schedule.position.skipped + 1
-        for count, skipped in enumerate(delivery.skipped or (), first):
-            index, error = skipped
-            if count > limit:
-                add_note(error, f"This is one bad sample more than max_skipped={limit} allows.")
-                delivery.fail(error)
-                return
-            if not any(skipped is known for known in stats.skipped[-(count - first + 1) :]):
-                stats.skipped.append(skipped)
-                reason = f"{type(error).__name__}: {_first_words(error)}"
-                text = f"sample {shown(index)} is skipped ({count} of at most {limit}). {reason}"
-                warnings.warn(text, stacklevel=4)
-        if delivery.outcome == "nothing" and self._settings.ranks.world_size > 1:
-            error = RuntimeError(
-                "every sample of a batch was skipped. Leaving the batch out would put this rank "
-                "out of step with the others. Remove or mend the samples "
-                f"{shown([index for index, _ in delivery.skipped or ()])}."
-            )
-            delivery.fail(error)
-
-    def _place(self, slot: Slot, delivery: Delivery) -> None:
-        """Pin the batch, unless the pin thread has, and bring it to the device."""
-        mover, pins_for = self._mover, self._settings.pins_for
-        if pins_for is not None and not self._settings.window:
-            with torch.accelerator.device_index(pins_for.index):
-                pin(delivery)
-        if mover is None or delivery.error is not None:
-            return
-        try:
-            slot.transfer = slot.transfer or mover.start(delivery.batch)
-            delivery.batch = mover.finish(slot.transfer)
-        except Exception as error:
-            if is_interruption(error):
-                raise
-            delivery.fail(error)
-        if mover.stream is not None and self._settings.window:
-            self._look_ahead(mover, slot)
-
-    def _look_ahead(self, mover: Mover, present: Slot) -> None:
-        """Start the copy of the next batch if that is here. Waiting would hold this one back."""
-        self._collect(0)
-        slot = self._schedule.due(after=present)
-        others = [other for other in self._schedule.open.values() if other is not present]
-        if slot and slot.delivery and not any(other.transfer for other in others):
-            try:
-                slot.transfer = mover.start(slot.delivery.batch)
-            except Exception as error:  # It is raised in its turn, if it happens again.
-                if is_interruption(error):
-                    raise
-
-    def _check_length(self, reported: int) -> None:
-        count = self._schedule.position.batches + 1
-        if count > reported:
-            text = (
-                f"Length of IterableDataset {self._settings.recipe.dataset} was reported to be "
-                f"{reported}, but {count} samples have been fetched. Correct its __len__; with "
-                "workers, check that each reads only its own share."
-            )
-            warnings.warn(text, stacklevel=4)
-
-
-def _stop(workers: Workers, owner: int) -> None:
-    if os.getpid() == owner:  # In a forked child they are still the parent's.
-        workers.close()
-
-
-def _first_words(error: BaseException) -> str:
-    """Its own message, without the traceback that one from a worker shows."""
-    is_simple = len(error.args) == 1 and isinstance(error.args[0], str)
-    return str.__str__(error.args[0]) if is_simple else str(error)
+        self._history.warn_once("stall", f"{opening} is set. {text}")

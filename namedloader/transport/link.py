@@ -16,7 +16,7 @@ from . import memory
 from .channel import Channel
 from .layout import new_layout_reader
 from .loans import Ledger, WorkerBlocks
-from .messages import BOARD_BYTES, Packet, Reply, Request
+from .messages import STATUS_BYTES, Packet, Reply, Request
 from .unpacking import Borrow, unpack
 
 
@@ -47,30 +47,30 @@ class Link:
         self.waiting: deque[_Arrival] = deque()
         self._read_layout = new_layout_reader()
         self._unlent: list[int] = []
-        self._board_source = memory.new_source(holds_batches=False)
-        self._board: memory.Mapping | None = None
+        self._status_source = memory.new_source(holds_batches=False)
+        self._status: memory.Mapping | None = None
         # A negative priority runs it at exit too, after multiprocessing has ended the workers.
         self._sweep = multiprocessing.util.Finalize(
-            None, _sweep, (self.source, self._board_source), exitpriority=-1
+            None, _sweep, (self.source, self._status_source), exitpriority=-1
         )
         Link._open.add(self)
 
-    def send_board(self, numbers: tuple[int, ...]) -> None:
+    def send_status(self, numbers: tuple[int, ...]) -> None:
         """Share a few numbers that the worker can change at no cost, and that outlast its death.
         This must be the first message."""
-        self._board, descriptor = self._board_source.create(0, BOARD_BYTES)
-        struct.pack_into(f"{len(numbers)}q", self._board.window(), 0, *numbers)
+        self._status, descriptor = self._status_source.create(0, STATUS_BYTES)
+        struct.pack_into(f"{len(numbers)}q", self._status.window(), 0, *numbers)
         try:
             self.channel.send(
-                pickle.dumps(self._board_source), [] if descriptor is None else [descriptor]
+                pickle.dumps(self._status_source), [] if descriptor is None else [descriptor]
             )
         finally:
             if descriptor is not None:
                 os.close(descriptor)
 
-    def board(self) -> list[int]:
-        assert self._board is not None
-        return memoryview(self._board.window()).cast("B").cast("q").tolist()
+    def status(self) -> list[int]:
+        assert self._status is not None
+        return memoryview(self._status.window()).cast("B").cast("q").tolist()
 
     def post(self, content: object) -> None:
         self.channel.post(Request(content, *self._blocks.due()).encoded())
@@ -155,7 +155,7 @@ class Link:
         self.far_end.close()
         self.waiting.clear()
         self._blocks.mappings.clear()
-        self._board = None
+        self._status = None
         self._sweep()
         Link._open.discard(self)
 
@@ -165,7 +165,7 @@ class Link:
         for link in list(cls._open):
             link.channel.close()
             link._blocks.mappings.clear()
-            link._board = None
+            link._status = None
         cls._open.clear()
 
 

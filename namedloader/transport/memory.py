@@ -109,7 +109,7 @@ class AnonymousSource:
     """`memfd_create`, which a small /dev/shm does not limit and a kill does not leak."""
 
     def __init__(self, holds_batches: bool = True) -> None:
-        self._label = b"namedloader" if holds_batches else b"nl-board"  # As /proc shows it.
+        self._label = b"namedloader" if holds_batches else b"nl-status"  # As /proc shows it.
 
     def _new_file(self) -> int:
         # Some builds of Python lack os.memfd_create on systems that have it.

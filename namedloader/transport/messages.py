@@ -11,7 +11,7 @@ from typing import NamedTuple
 from .loans import NewBlock
 
 IN_BODY = -1
-BOARD_BYTES = 64
+STATUS_BYTES = 64
 
 
 class Packet(NamedTuple):

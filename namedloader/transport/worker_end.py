@@ -14,7 +14,7 @@ from typing import cast
 from .channel import Channel, new_selector
 from .loans import NewBlock
 from .memory import Source
-from .messages import BOARD_BYTES, Packet, Reply, Request
+from .messages import STATUS_BYTES, Packet, Reply, Request
 from .packing import pack
 from .pool import Pool
 from .unpacking import unpack
@@ -32,10 +32,10 @@ class WorkerEnd:
         self._selector.register(connection, selectors.EVENT_READ)
         self._requests: list[Request] = []
 
-    def receive_board(self) -> MutableSequence[int]:
+    def receive_status(self) -> MutableSequence[int]:
         self._await_message()
         data, descriptors = self._channel.messages.popleft()
-        mapping = pickle.loads(data).open(0, BOARD_BYTES, next(iter(descriptors), None))
+        mapping = pickle.loads(data).open(0, STATUS_BYTES, next(iter(descriptors), None))
         for descriptor in descriptors:
             os.close(descriptor)
         return cast("MutableSequence[int]", memoryview(mapping.window()).cast("B").cast("q"))

@@ -9,9 +9,10 @@ import torch
 
 from .._torch_private import name_thread
 from ..device.pinning import pinned
-from ..errors import add_note, is_interruption
-from ..read.records import Delivery, Start, Task
-from .pool import Activity, Tray, Workers
+from ..errors import add_note, recurs
+from ..read.records import Delivery, Start
+from ..resume.position import Task
+from .pool import Activity, Mailbox, Workers
 
 _WAIT_SECONDS = 1.0
 
@@ -20,15 +21,17 @@ def pin(delivery: Delivery) -> None:
     try:
         delivery.batch = pinned(delivery.batch)
     except Exception as error:
-        if is_interruption(error):
+        if not recurs(lambda: pinned(delivery.batch)):
             raise
         add_note(error, "Raised while pinning a batch.")
         delivery.fail(error)
 
 
 class Pinned(Workers):
+    """A pool whose batches are pinned in a thread before the loop gets them."""
+
     def __init__(self, workers: Workers, device: torch.device) -> None:
-        self._workers, self._tray = workers, Tray()
+        self._workers, self._mailbox = workers, Mailbox()
         self._is_closed = False
         self._failure: BaseException | None = None
         self._thread = threading.Thread(target=self._work, args=(device,), daemon=True)
@@ -45,12 +48,15 @@ class Pinned(Workers):
                 self._pin_all(self._workers.collect())
         except BaseException as error:
             self._failure = error
-            self._tray.ring()
+            self._mailbox.wake()
 
     def _pin_all(self, deliveries: list[Delivery]) -> None:
         for delivery in deliveries:
-            pin(delivery)
-            self._tray.put(delivery)
+            try:
+                pin(delivery)
+            except Exception as error:  # No signal handler runs in this thread.
+                delivery.fail(error)
+            self._mailbox.put(delivery)
 
     def begin(self, starts: list[Start]) -> None:
         self._workers.begin(starts)
@@ -60,12 +66,12 @@ class Pinned(Workers):
 
     def wait(self, seconds: float) -> None:
         if self._failure is None:
-            self._tray.wait(seconds)
+            self._mailbox.wait(seconds)
 
     def collect(self) -> list[Delivery]:
         if self._failure is not None:
             raise RuntimeError("the pin memory thread exited unexpectedly.") from self._failure
-        return self._tray.take_all()
+        return self._mailbox.take_all()
 
     def activity(self, worker: int) -> Activity:
         return self._workers.activity(worker)

@@ -17,8 +17,10 @@ from torch.utils.data import IterDataPipe, MapDataPipe
 from .._torch_private import become_worker, shard_data_pipe
 from ..errors import add_note
 from ..read.fetcher import Fetcher, seed_data_pipe
-from ..read.reader import IDLE, PLACE, SENDING, STARTING, Board, shown
-from ..read.records import Delivery, Recipe, Start, Task
+from ..read.recipe import Recipe
+from ..read.records import Delivery, Start
+from ..read.status import IDLE, PLACE, SENDING, STARTING, WorkerStatus, shown
+from ..resume.position import Task
 from ..settings import Ranks
 from ..transport.arguments import Arguments, unpickled
 from ..transport.failures import note_unsendable_field, without_unsendable_attributes
@@ -31,6 +33,8 @@ STACK_SIGNAL: int | None = getattr(signal, "SIGURG", None)
 
 
 class Identity(NamedTuple):
+    """Which worker this is, and its seeds."""
+
     number: int
     workers: int
     base_seed: int
@@ -52,14 +56,20 @@ def work(
         faulthandler.register(STACK_SIGNAL, stacks.fileno())
         os.register_at_fork(after_in_child=connection.close)
     with contextlib.suppress(HungUp), contextlib.closing(WorkerEnd(connection, source)) as end:
-        _Loop(identity, end, end.receive_board(), given).run()
+        _Loop(identity, end, end.receive_status(), given).run()
 
 
 class _Loop:
+    """Answers requests until the main process hangs up."""
+
     def __init__(
-        self, identity: Identity, end: WorkerEnd, board: Board, given: Arguments[Recipe] | None
+        self,
+        identity: Identity,
+        end: WorkerEnd,
+        status: WorkerStatus,
+        given: Arguments[Recipe] | None,
     ) -> None:
-        self._identity, self._end, self._board = identity, end, board
+        self._identity, self._end, self._status = identity, end, status
         self._recipe: Recipe | None = None
         self._fetcher: Fetcher | None = None
         self._failure: Exception | None = None  # Of the start. It answers every task.
@@ -90,11 +100,11 @@ class _Loop:
             shard_data_pipe(world_size, rank, number)
         if recipe.worker_init_fn is not None:
             recipe.worker_init_fn(number)
-        return Fetcher(recipe, number, self._board, self._end.pool.allocate)
+        return Fetcher(recipe, number, self._status, self._end.pool.allocate)
 
     def run(self) -> None:
         while True:
-            self._board[PLACE] = IDLE
+            self._status[PLACE] = IDLE
             request = self._end.receive()
             if isinstance(request, Start):
                 self._begin(request)
@@ -106,18 +116,20 @@ class _Loop:
                 self._send(self._fetched(task), task.indices)
 
     def _begin(self, start: Start) -> None:
-        self._board[PLACE] = STARTING
+        self._status[PLACE] = STARTING
         self._run, self._has_reported = start.run, False
-        if self._recipe is None or self._fetcher is None:
-            return
-        self._failure = None
-        try:
-            if self._epochs:
-                seed_data_pipe(self._recipe.dataset, start.pipe_seed)
-            self._epochs += 1
-            self._fetcher.begin(start)
-        except Exception as error:
-            self._failure = error
+        report = Delivery(start.run, -1, self._identity.number, "report")
+        if self._recipe is not None and self._fetcher is not None:
+            self._failure = None
+            try:
+                if self._epochs:
+                    seed_data_pipe(self._recipe.dataset, start.pipe_seed)
+                self._epochs += 1
+                report = self._fetcher.begin(start)
+            except Exception as error:
+                self._failure = error
+        if start.wants_report:
+            self._send(report, None)
 
     def _fetched(self, task: Task) -> Delivery:
         if self._fetcher is not None and self._failure is None:
@@ -131,7 +143,7 @@ class _Loop:
         return delivery
 
     def _send(self, delivery: Delivery, indices: object) -> None:
-        self._board[PLACE] = SENDING
+        self._status[PLACE] = SENDING
         header = functools.partial(_header, delivery, perf_counter())
         if delivery.outcome != "batch":
             self._end.pool.roll_back()

@@ -9,9 +9,10 @@ import socket
 import time
 from multiprocessing.process import BaseProcess
 
-from ..errors import add_note, is_interruption
-from ..read.reader import PLACE, STARTING, TASK
-from ..read.records import Delivery, Start, Task
+from ..errors import add_note, recurs
+from ..read.records import Delivery, Start
+from ..read.status import PLACE, STARTING, TASK
+from ..resume.position import Task
 from ..run.diagnosis import Death
 from ..settings import Settings, process_group
 from ..tensor.containers import ATOMS
@@ -32,6 +33,8 @@ _SHORT_WAIT_SECONDS = 0.0006 if hasattr(os, "sched_yield") else 0
 
 
 class _Worker:
+    """One process, and the connections to it."""
+
     process: BaseProcess | None = None
 
     def __init__(self, number: int, ledger: Ledger) -> None:
@@ -50,7 +53,7 @@ class _Worker:
             args=(identity, link.far_end, link.source, self._far_stacks, arguments),
             daemon=True,
         )
-        link.send_board((0, STARTING))
+        link.send_status((0, STARTING))
         record_file_offsets()
         try:
             process.start()
@@ -72,8 +75,8 @@ class _Worker:
     def activity(self, stack: str = "") -> Activity:
         assert self.process is not None
         label = f"worker {self.number} (pid {self.process.pid})"
-        board = self.link.board()
-        return Activity(label, board[TASK], board[PLACE], stack)
+        status = self.link.status()
+        return Activity(label, status[TASK], status[PLACE], stack)
 
     def stack(self) -> str:
         """Python's fault handler writes it, even if the worker is stuck outside Python."""
@@ -104,6 +107,8 @@ class _Worker:
 
 
 class Processes(Workers):
+    """Worker processes, each with its own copy of the dataset and its own socket."""
+
     def __init__(self, settings: Settings, base_seed: int, pipe_seed: int | None) -> None:
         self._pins = settings.pins_for is not None
         self._workers: list[_Worker] = []
@@ -131,7 +136,7 @@ class Processes(Workers):
             if not ATOMS.issuperset(map(type, indices if type(indices) is list else [indices])):
                 content = pack(content, None)
         except Exception as error:
-            if is_interruption(error):
+            if not recurs(lambda: pack(task[:], None)):
                 raise
             add_note(error, "The sampler's indices must be picklable to reach a worker.")
             # The worker sends it back, so that it is raised in its turn.

@@ -1,0 +1,116 @@
+"""The contract of an order."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence, Sized
+
+from torch.utils.data import DistributedSampler
+
+from ..inspection import layers_of
+from ..resume.accessors import Readings, Role, SettableEpoch, StateAccessors, generator_accessor
+from ..resume.generators import SavedGlobalRng, derived
+from ..resume.position import Fingerprint, Position, Resumption, SourcePosition, Task
+from ..settings import Settings
+
+
+def length_of(value: object) -> int | None:
+    try:
+        return len(value) if isinstance(value, Sized) else None
+    except Exception:  # Many a __len__ only raises NotImplementedError, or TypeError.
+        return None
+
+
+class Order:
+    """Decides which samples make each batch of one epoch.
+
+    Making one costs nothing. It gives tasks once `begin` or `restore` has been called.
+
+    :param warn: takes a key under which the warning is shown once, and its text.
+    """
+
+    def __init__(
+        self, settings: Settings, saved_rng: SavedGlobalRng, warn: Callable[[str, str], None]
+    ) -> None:
+        self._settings, self._saved_rng, self._warn = settings, saved_rng, warn
+        self._workers = range(max(settings.num_workers, 1))
+
+    def begin(self, position: Position) -> None:
+        """Begin an epoch that follows the last one in this process."""
+        raise NotImplementedError
+
+    def restore(self, resumption: Resumption) -> None:
+        """Go to a position that has been loaded."""
+        raise NotImplementedError
+
+    def open(self) -> None:
+        """Called at the moment at which stock calls `iter()` on its sampler."""
+
+    def next_task(self) -> Task | None:
+        raise NotImplementedError
+
+    def snapshot(self) -> SourcePosition:
+        """The position after the last task."""
+        raise NotImplementedError
+
+    def rewind(self, snapshot: SourcePosition) -> None:
+        """Go back, since an exception has struck within `next_task`."""
+        raise NotImplementedError
+
+    def fingerprint(self) -> Fingerprint:
+        options, layers = self._settings.options, layers_of(self._settings.sampler)
+        sizes = [getattr(layer, "batch_size", None) for layer in layers]
+        shares = [s.num_replicas for s in layers if isinstance(s, DistributedSampler)]
+        always: dict[str, object] = {
+            "batch size": next((size for size in sizes if type(size) is int), None),
+            "drop_last": bool(self._settings.recipe.drop_last),
+            "budget": None if options.budget is None else options.budget.total,
+            "seed": options.seed,
+        }
+        return Fingerprint(always, {"number of replicas": int(shares[0]) if shares else 1})
+
+    def length(self, stock_length: Callable[[], int]) -> int:
+        """What `len(loader)` gives."""
+        return stock_length()
+
+    def count_left(self, position: Position) -> int | None:
+        """How many batches of the position's epoch are still to come, if that is known."""
+        return None
+
+    # ---- workers ----
+
+    def workers_for(self, task: Task) -> Sequence[int]:
+        """Those that could make the batch. The first is the one that stock would choose."""
+        turn = task.number % len(self._workers)
+        return [*self._workers[turn:], *self._workers[:turn]]
+
+    def retire(self, worker: int) -> bool:
+        """A worker's stream has ended, or the worker has died. Say whether to go on without it."""
+        return False
+
+    def seed_for_new_workers(self, position: Position) -> int:
+        """Workers that take over should not repeat the augmentation of those before them."""
+        return derived(position.seeds.base_seed, position.seeds.epoch, position.order.taken) >> 1
+
+    # ---- what decides the order, besides the position ----
+
+    @functools.cached_property
+    def accessors(self) -> StateAccessors:
+        accessors = self._found_accessors()
+        if self._settings.generator is not None:
+            accessors["generator"] = generator_accessor(self._settings.generator, Role.GIVEN)
+        return accessors
+
+    def _found_accessors(self) -> StateAccessors:
+        raise NotImplementedError
+
+    def readings(self, position: SourcePosition) -> Readings:
+        """The present values of all that a state must hold to go on from here."""
+        names = self.accessors.named(Role.GLOBAL, Role.GIVEN, Role.EPOCH)
+        with self._saved_rng.in_use():
+            return self.accessors.read([*names, *position.carried])
+
+    def sampler_epochs(self, position: SourcePosition) -> Readings:
+        """What the program has given to `set_epoch`. An epoch that iterating changes is not it."""
+        names = [name for name, each in self.accessors.items() if isinstance(each, SettableEpoch)]
+        return self.accessors.read(name for name in names if name not in position.carried)

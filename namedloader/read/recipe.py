@@ -1,0 +1,58 @@
+"""All that a worker needs to make batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..collate.budget import Budget, Sizing
+from ..collate.collator import NamedCollate, collator_behind
+from ..inspection import is_stateful
+
+
+class Recipe(NamedTuple):
+    """The dataset, and how its samples become batches."""
+
+    dataset: Any  # Whatever DataLoader takes: anything that can be indexed, or an IterableDataset.
+    collate_fn: Callable[[Any], object]
+    worker_init_fn: Callable[[int], None] | None
+    collator: NamedCollate | None  # What is behind `collate_fn`, if that is all ours.
+    is_stream: bool
+    is_batched: bool
+    batch_size: int | None
+    drop_last: bool
+    sizing: Sizing | None  # The budget of a stream.
+    may_skip: bool
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any], budget: Budget | None, may_skip: bool) -> Recipe:
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        collator = collator_behind(loader.collate_fn)
+        sizing = Sizing(budget, collator) if is_stream and budget is not None else None
+        return cls(
+            dataset=loader.dataset,
+            collate_fn=loader.collate_fn,
+            worker_init_fn=loader.worker_init_fn,
+            collator=collator,
+            is_stream=is_stream,
+            is_batched=loader.batch_sampler is not None or sizing is not None,
+            batch_size=loader.batch_size,
+            drop_last=loader.drop_last,
+            sizing=sizing,
+            may_skip=may_skip,
+        )
+
+    @property
+    def has_position(self) -> bool:
+        """Whether a copy of the dataset remembers what it has read."""
+        return self.is_stream or is_stateful(self.dataset)
+
+
+def require_fit_for_threads(dataset: object) -> None:
+    if isinstance(dataset, IterableDataset):
+        raise ValueError(
+            "worker_method='thread' needs a map-style dataset, since threads would share one "
+            "stream. Use processes."
+        )

@@ -1,0 +1,141 @@
+"""Reads a map-style dataset."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from time import perf_counter
+from typing import Any
+
+from ..errors import add_note
+from ..inspection import is_stateful, set_epoch_of
+from ..resume.own_state import OwnState, StateFailure, StateSchedule, own_state
+from ..resume.position import SourcePosition, Task
+from .duplicates import GeneratorWatch, Watch
+from .reader import UNSEEDED, Read, Reader
+from .records import Start
+from .status import PLACE, READING, shown
+from .tables import behind_subsets, gatherer, inner_indices
+
+# A state that costs more than a small batch does is taken only now and then.
+_CHEAP_STATE_SECONDS = 0.0002
+
+
+def position_with(state: OwnState | StateFailure | None, taken: int = 0) -> SourcePosition:
+    if isinstance(state, StateFailure):
+        return SourcePosition(taken, state_failure=state)
+    return SourcePosition(taken, state=state)
+
+
+class RowReader(Reader):
+    """Asks for the task's indices one by one, all at once, or by column."""
+
+    # Only in a worker process. The loop's own dataset is asked when the loader is.
+    _position: SourcePosition | None = None
+
+    def restore(self, start: Start) -> None:
+        super().restore(start)
+        dataset, host = self._recipe.dataset, self._host
+        self._subsets, self._base = behind_subsets(dataset)
+        self._gather = gatherer(self._base) if self._recipe.collator is not None else None
+        self._position, position = None, start.position
+        is_elsewhere = start.reason == "resume" or (start.reason == "restart" and host.is_private)
+        if is_elsewhere and position.state is not None:
+            with host.saved_rng.loading_dataset():
+                position.state.load_into("source", dataset)
+            for task in position.unsaved_tasks():
+                with self.randomness(task):
+                    self.read(task)
+        if start.epoch is not None:
+            set_epoch_of(dataset, start.epoch)
+        if host.is_private and is_stateful(dataset):
+            self._schedule, self._asked_at = StateSchedule(_CHEAP_STATE_SECONDS), 0
+            if start.wants_report:
+                position = position_with(own_state(0, source=dataset))
+            self._position, self._asked_at = position, position.taken
+
+    def snapshot(self) -> SourcePosition | None:
+        position = self._position
+        if position is not None and position.taken > self._asked_at:
+            self._asked_at = position.taken
+            state = self._schedule.state_if_due(position.taken, source=self._recipe.dataset)
+            if state is not None:
+                self._position = position_with(state, position.taken)
+        return self._position
+
+    def randomness(self, task: Task) -> AbstractContextManager[object]:
+        return UNSEEDED if task.seed is None else self._host.seeding(task.seed)
+
+    def watch(self) -> Watch:
+        return GeneratorWatch(self._recipe.dataset)
+
+    def dataset_indices(self, read: Read) -> Sequence[object] | None:
+        samples, indices = read.samples, read.indices
+        is_sized = hasattr(samples, "__len__") and hasattr(indices, "__len__")
+        # __getitems__ may return another number of samples than it was asked for.
+        return indices if is_sized and len(samples) == len(indices) else None
+
+    def read(self, task: Task) -> Read:
+        dataset, indices = self._recipe.dataset, task.indices
+        if self._position is not None:
+            self._position = self._position._replace(taken=self._position.taken + 1)
+        if not self._recipe.is_batched:
+            return self._each(dataset, [indices], [indices])
+        self._host.status[PLACE] = READING
+        listed = indices if type(indices) is list else None
+        keys = inner_indices(self._subsets, listed) if listed and self._subsets else listed
+        if keys and self._gather and (table := self._gather(keys, self._host.context)) is not None:
+            return Read(table, indices)
+        if keys and not getattr(self._base, "__getitems__", None):
+            return self._each(self._base, keys, indices)
+        if getattr(dataset, "__getitems__", None):
+            return self._together(indices)
+        listed = list(indices)
+        return self._each(dataset, listed, listed)
+
+    def _each(self, dataset: Any, keys: Sequence[object], indices: Sequence[object]) -> Read:
+        status = self._host.status
+        samples: list[object] = []
+        failures: dict[int, Exception] = {}
+        stamps = [perf_counter()]
+        for status[PLACE], key in enumerate(keys):
+            try:
+                samples.append(dataset[key])
+            except Exception as error:
+                add_note(
+                    error, f"The dataset raised this for index {shown(indices[len(samples)])}."
+                )
+                if not self._recipe.may_skip:
+                    return Read((), indices, error=error)
+                failures[len(samples)] = error
+                samples.append(None)
+            stamps.append(perf_counter())
+        return self._finished(samples, indices, stamps, failures)
+
+    def _together(self, indices: Any) -> Read:
+        began = perf_counter()
+        try:
+            samples = self._recipe.dataset.__getitems__(indices)
+        except Exception as error:
+            singly = self._each(_Singly(self._recipe.dataset), list(indices), list(indices))
+            if singly.skipped or type(singly.error) is type(error):
+                return singly
+            add_note(error, f"The sampler had asked for {shown(indices)}.")
+            return Read((), indices, error=error)
+        read = Read(samples, indices, self._slowest([began, perf_counter()], [indices]))
+        if self._recipe.may_skip and type(samples) is list and len(samples) == len(indices):
+            read.skip_nones({})
+        return read
+
+
+class _Singly:
+    """Finds the bad sample of a batch that was asked for at once."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __getitem__(self, index: object) -> object:
+        samples = self._dataset.__getitems__([index])
+        if not isinstance(samples, (list, tuple)) or len(samples) != 1:
+            raise TypeError("to leave out one sample, __getitems__ must return a list of samples.")
+        return samples[0]

@@ -1,0 +1,175 @@
+"""One pass over a foreign sampler or stream, and bringing a new pass to a position.
+
+A replay loads the source's own state if there is one, and otherwise sets its generators as they
+were at the start. Then it takes, and drops, the batches that the state does not cover.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from types import WrapperDescriptorType
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from .accessors import Role, StateAccessors
+from .digests import Digest
+from .own_state import OwnState, own_state
+from .position import EpochStartState, SourcePosition
+
+T = TypeVar("T")
+
+
+class Chunk(NamedTuple):
+    """The batches that one read of a source gives. A budget gives several."""
+
+    batches: list[Any]
+    has_ended: bool
+
+
+@dataclasses.dataclass
+class Source(Generic[T]):
+    """A sampler or a stream, and how to take batches of type T from it."""
+
+    iterable: Iterable[object]
+    noun: str  # What messages call it.
+    accessors: StateAccessors
+    cut: Callable[[Iterator[object]], Chunk]
+    digested: Callable[[Digest, T], Digest]
+    seeding: Callable[[int], AbstractContextManager[object]]  # By the batch's number.
+    # The global generators that the source's own load_state_dict has set.
+    loaded_globals: set[str] = dataclasses.field(default_factory=set)
+
+    @property
+    def keeps_loaded_state(self) -> bool:
+        """A Hugging Face stream starts from a loaded state in every later epoch, too."""
+        datasets = sys.modules.get("datasets")
+        return isinstance(self.iterable, getattr(datasets, "IterableDataset", ()))
+
+    def load(self, state: OwnState) -> None:
+        self.loaded_globals |= state.load_into("source", self.iterable)
+
+
+class Pass(Generic[T]):
+    """One iterator of a source, cut into batches."""
+
+    def __init__(self, source: Source[T]) -> None:
+        self._source = source
+        self.iterator: Iterator[object] | None = None
+        self.waiting: deque[T] = deque()
+        self.has_ended = self._must_unload = False
+
+    def open(self, state: OwnState | None = None) -> None:
+        source, is_loaded = self._source, False
+        if state is not None:
+            # If this fails, the source may make in __iter__ what the state fills.
+            with contextlib.suppress(Exception):
+                source.load(state)
+                is_loaded = True
+        self.iterator = iter(source.iterable)
+        if state is not None:
+            if not is_loaded:
+                source.load(state)
+            source.loaded_globals |= state.load_into("iterator", self.iterator)
+            self._must_unload = source.keeps_loaded_state
+
+    def open_as(self, opening: OwnState | None) -> None:
+        """Open it, and load the state that it had after `iter()` only if that is needed.
+
+        Before its first item, a source's state is often still that of the epoch before. Loading
+        it would then skip the epoch.
+        """
+        self.open()
+        if opening is not None and opening.taken == 0:
+            now = own_state(0, source=self._source.iterable, iterator=self.iterator)
+            if not opening.equals(now):
+                self.open(opening)
+
+    def fill(self) -> bool:
+        """Have a batch waiting, and return False if there is none."""
+        if not (self.waiting or self.has_ended):
+            assert self.iterator is not None
+            batches, self.has_ended = self._source.cut(_unrestarting(self.iterator))
+            self.waiting.extend(batches)
+            if self._must_unload:
+                self._must_unload = False
+                self._source.iterable.load_state_dict({})  # type: ignore[attr-defined]
+        return bool(self.waiting)
+
+
+def _unrestarting(iterator: Iterator[T]) -> Iterator[T]:
+    """Safe to loop over. An `__iter__` written in Python may start again, as Lightning's does."""
+    is_built_in = isinstance(getattr(type(iterator), "__iter__", None), WrapperDescriptorType)
+    return iterator if is_built_in else map(next, itertools.repeat(iterator))
+
+
+def prepare(source: Source[T], position: SourcePosition) -> OwnState | None:
+    """Make a source as it was before this epoch's `iter()`. Return what `open_as` should get."""
+    if position.state is not None:
+        return None
+    earlier, opening = position.earlier, position.opening_state
+    if earlier is not None and not source.keeps_loaded_state:
+        _replay_earlier_epochs(source, earlier, position.epochs_since_state)
+        # A state that holds a global generator always differs, so comparing it tells nothing.
+        opening = None if earlier.has_ended and source.loaded_globals else opening
+    if earlier is None or earlier.has_ended is not None or position.start is not None:
+        source.accessors.write(position.carried)
+    is_from_before_iter = opening is not None and opening.taken < 0
+    if (
+        opening
+        and is_from_before_iter
+        and not opening.equals(own_state(-1, source=source.iterable))
+    ):
+        source.load(opening)
+    return opening
+
+
+def _replay_earlier_epochs(source: Source[T], earlier: SourcePosition, count: int) -> None:
+    accessors = source.accessors
+    epochs = accessors.read(accessors.named(Role.EPOCH))
+    repeated = replay(source, earlier, lambda batch: None)
+    # If the epoch was left with batches to go, the one that tells us so must not be used up.
+    if earlier.has_ended is None and repeated.fill() and earlier.state is not None:
+        replay(source, earlier, lambda batch: None)
+    for number in range(count if earlier.has_ended or count > 1 else 0):
+        if number:
+            repeated = Pass(source)
+            repeated.open()
+        while (number or earlier.has_ended) and repeated.fill():
+            repeated.waiting.clear()
+    accessors.raise_epochs(epochs)
+
+
+def replay(source: Source[T], position: SourcePosition, drop: Callable[[T], None]) -> Pass[T]:
+    """Return a pass that stands at the position. `drop` sees each batch that was taken again."""
+    accessors, state, repeated = source.accessors, position.state, Pass(source)
+    at_iter, at_first = position.start or EpochStartState({}, {})
+    # Version 1 stored every generator in sight, so those that the replay does not use go back.
+    unproven = [
+        n for n in accessors.named(Role.WATCHED) if n in at_iter and n not in position.carried
+    ]
+    theirs = accessors.read(unproven)
+    opening = prepare(source, position)
+    # A state knows the source's own generators and counters better than we do.
+    roles = (Role.EPOCH,) if state else ()
+    accessors.write({name: value for name, value in at_first.items() if name == "generator"})
+    accessors.write(at_iter, *roles)
+    with source.seeding(0):
+        repeated.open(state) if state else repeated.open_as(opening)
+        accessors.write(at_first, *roles)
+        if not position.covered:  # The first batch shares its seed with iter().
+            repeated.fill()
+    for number in range(position.covered, position.taken):
+        with source.seeding(number):
+            if not repeated.fill():
+                break
+        drop(repeated.waiting.popleft())
+    if position.has_ended:  # A source may reset itself as it ends.
+        with source.seeding(position.taken):
+            repeated.fill()
+    accessors.write({n: value for n, value in theirs.items() if accessors[n].get() == at_iter[n]})
+    return repeated

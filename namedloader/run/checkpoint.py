@@ -1,0 +1,74 @@
+"""A loader's `state_dict` and `load_state_dict`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from ..errors import add_note
+from ..order.base import Order
+from ..order.kinds import order_for
+from ..read.fetcher import present_position
+from ..resume import stored
+from ..resume.accessors import Role
+from ..resume.position import Position, Resumption
+from ..settings import Settings
+from .epoch import next_position
+from .history import History
+
+# A framework may count batches otherwise than the loader does.
+Moment = Literal["now", "before the last batch", "after the epoch"]
+
+
+def saved_state(settings: Settings, history: History, moment: Moment = "now") -> stored.State:
+    order = order_for(settings, history.saved_rng, history.warn_once)
+    resumption = history.resumption()
+    if (loaded := history.loaded_state()) is not None:
+        return stored.without_extras(loaded) or loaded
+    if resumption is None or not history.is_waiting_to_resume():
+        position = _position(order, settings, history, moment)
+        if resumption is None and history.current() is not None and not settings.uses_processes:
+            present = present_position(settings.recipe)
+            position = position if present is None else position._replace(readers=(present,))
+        _require_own_states(position, history)
+        resumption = Resumption(position, history.last_epoch)
+    return stored.state_of(resumption, order.fingerprint(), settings.ranks)
+
+
+def _position(order: Order, settings: Settings, history: History, moment: Moment) -> Position:
+    progress = history.current()
+    if progress is not None and progress.position.phase != "after":
+        is_behind = moment == "before the last batch"
+        position = progress.previous if is_behind else progress.position
+        if position.readings is not None:
+            return position
+        if moment != "after the epoch":
+            return position._replace(readings=order.readings(position.order))
+    position = next_position(progress, order, settings, history)
+    readings = order.readings(position.order)
+    if moment == "after the epoch" and progress is not None:
+        epochs = order.accessors.read(order.accessors.named(Role.EPOCH))
+        readings |= {name: int(epoch) + 1 for name, epoch in epochs.items()}
+    return position._replace(readings=readings)
+
+
+def _require_own_states(position: Position, history: History) -> None:
+    for source in (position.order, *position.readers):
+        failure = source.state_failure
+        if failure is not None and failure.has_raised:
+            error = failure.error.rebuilt()
+            add_note(error, "The sampler's or dataset's own state_dict() raised this.")
+            raise error
+        # A sampler or a stream is replayed instead, which a map-style dataset cannot be.
+        if failure is not None and source.start is None and source.taken > 0:
+            history.warn_once(
+                "unpicklable state",
+                f"the dataset's own state is not saved ({failure.error.message}). Make its "
+                "state_dict() return data that can be pickled.",
+            )
+
+
+def load_state(state: Mapping[str, Any], settings: Settings, history: History) -> None:
+    order = order_for(settings, history.saved_rng, history.warn_once)
+    resumption = stored.resumption_of(state, order.fingerprint(), settings.ranks)
+    history.load(resumption, stored.without_extras(state))

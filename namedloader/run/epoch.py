@@ -1,0 +1,179 @@
+"""Decides which epoch an `iter()` begins, from which position, and with which seeds."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch.utils.data import IterDataPipe
+
+from .._torch_private import Unintercepted, seed_shared_by_ranks
+from ..inspection import set_epoch_of
+from ..order.base import Order
+from ..order.kinds import order_for
+from ..resume.accessors import Readings
+from ..resume.generators import derived
+from ..resume.position import EpochSeeds, Position, Resumption, SourcePosition
+from ..settings import Settings
+from .history import History, Progress
+
+
+class Epoch(NamedTuple):
+    """An epoch that is ready for its first task."""
+
+    order: Order
+    position: Position
+    # What a state holds until the first batch is out. Resuming from it draws the seeds again.
+    unopened: Position
+    is_resumed: bool
+    last_epoch: int
+
+
+def opened_epoch(settings: Settings, history: History, has_warm_workers: bool) -> Epoch:
+    order = order_for(settings, history.saved_rng, history.warn_once)
+    resumption = history.resumption()
+    if resumption is not None:
+        resumption = _for_chosen_epoch(
+            _adapted(resumption, settings, history), order, settings, history
+        )
+    if resumption is not None:
+        position, last_epoch = resumption.position, resumption.last_epoch
+        if position.seeds.was_set:  # A new process's sampler and dataset have not heard of it.
+            for source in (settings.sampler, settings.recipe.dataset):
+                set_epoch_of(source, position.seeds.epoch)
+        order.restore(resumption)
+    else:
+        position, last_epoch = next_position(history.current(), order, settings, history), 0
+        if settings.uses_processes and not has_warm_workers:
+            position = position._replace(readers=())
+        if not has_warm_workers:
+            position = position._replace(seeds=position.seeds._replace(base_seed=None))
+        order.begin(position)
+        position = position._replace(readings=order.readings(position.order))
+    readers = position.readers or (SourcePosition(),) * settings.copies
+    position = position._replace(order=order.snapshot(), readers=readers)
+    if resumption is not None and position.seeds.base_seed is not None:
+        seeds = position.seeds._replace(base_seed=order.seed_for_new_workers(position))
+    else:
+        seeds = position.seeds
+    if position.phase == "before":
+        with history.saved_rng.in_use():
+            seeds = _drawn(seeds, order, settings)
+    opened = position._replace(seeds=seeds, readings=None)
+    return Epoch(order, opened, position, resumption is not None, max(last_epoch, seeds.epoch))
+
+
+def following(position: Position, settings: Settings) -> Position:
+    is_persistent = settings.is_persistent and settings.num_workers > 0
+    return position.next_epoch(is_persistent or not settings.uses_processes, is_persistent)
+
+
+def next_position(
+    last: Progress | None, order: Order, settings: Settings, history: History
+) -> Position:
+    """The start of the epoch that `iter()` would begin now, if no state is loaded."""
+    position = Position()
+    if last is not None:
+        position = following(last.position._replace(order=last.drawn), settings)
+    given = _changed(order.sampler_epochs(position.order), history.sampler_epochs)
+    requested = history.requested_epoch
+    epoch = next(n for n in (given, requested, history.last_epoch + 1) if n is not None)
+    seeds = position.seeds._replace(epoch=epoch, was_set=epoch == requested)
+    return position._replace(seeds=seeds)
+
+
+def _changed(epochs: Readings, before: Readings) -> int | None:
+    """A new sampler's epoch is 0, so that is no change."""
+    changed = [int(n) for name, n in epochs.items() if n != before.get(name, 0) and int(n) >= 0]
+    return changed[0] if changed else None
+
+
+def _adapted(resumption: Resumption, settings: Settings, history: History) -> Resumption:
+    """Without the datasets' own states, if those are not for our copies of it."""
+    position, readers = resumption.position, list[SourcePosition]()
+    if len(position.readers) != settings.copies:
+        reason = "were saved with another num_workers"
+    elif not resumption.is_own_rank:
+        reason = "are another rank's"
+        readers = [
+            SourcePosition(r.taken, None, start=r.start, carried=r.carried)
+            if r.start
+            else SourcePosition()
+            for r in position.readers
+        ]
+    else:
+        return resumption
+    is_replayed = any(reader.start for reader in readers)
+    if any(reader.state or reader.earlier for reader in position.readers) and not is_replayed:
+        text = f"the dataset's own states {reason}, so they are not loaded."
+        history.warn_once("dataset states", text)
+    return resumption._replace(position=position._replace(readers=tuple(readers)))
+
+
+def _for_chosen_epoch(
+    resumption: Resumption, order: Order, settings: Settings, history: History
+) -> Resumption | None:
+    """Move on to a later epoch that `set_epoch` has asked for. None if it asks for an earlier."""
+    position, epoch = resumption.position, history.requested_epoch
+    saved, readings = position.seeds.epoch, position.readings or {}
+    if epoch is None:
+        # A loop sets its sampler's epoch by habit, so that alone never drops the rest of one.
+        epochs = order.sampler_epochs(position.order)
+        later = [int(n) for name, n in epochs.items() if int(n) > int(readings.get(name, n))]
+        if not later or (position.phase == "during" and order.count_left(position) != 0):
+            return resumption
+        epoch = later[0]
+    elif epoch == saved:
+        seeds = position.seeds._replace(was_set=True)
+        return resumption._replace(position=position._replace(seeds=seeds))
+    elif epoch < saved:
+        history.warn_once(
+            "earlier epoch",
+            f"set_epoch({epoch}) goes back before epoch {saved} of the loaded state, so the state "
+            f"is not used. To go on from it, begin with set_epoch({saved}).",
+        )
+        return None
+    if position.phase == "during":
+        if left := order.count_left(position):
+            history.warn_once(
+                "later epoch",
+                f"set_epoch({epoch}) leaves out the last {left} batches of epoch {saved}, where "
+                f"the loaded state is. To get them, begin with set_epoch({saved}).",
+            )
+        readings = {n: value for n, value in readings.items() if n not in position.order.carried}
+        order_left, *readers = (
+            each._replace(has_ended=each.has_ended or None)
+            for each in (position.order, *position.readers)
+        )
+        position = following(position._replace(order=order_left, readers=tuple(readers)), settings)
+    seeds = position.seeds._replace(epoch=epoch, was_set=epoch == history.requested_epoch)
+    position = position._replace(seeds=seeds, readings=readings)
+    return resumption._replace(position=position, last_epoch=epoch)
+
+
+def _drawn(seeds: EpochSeeds, order: Order, settings: Settings) -> EpochSeeds:
+    """Draw what stock draws, in its order, since the global generator is the user's too."""
+    if (seed := settings.options.seed) is not None:
+        base_seed = derived(seed, seeds.epoch, settings.ranks.rank, "workers") >> 1
+        return seeds._replace(base_seed=base_seed, pipe_seed=derived(seed, seeds.epoch, "pipe"))
+    if seeds.base_seed is not None:  # The workers are persistent, and have had an epoch.
+        order.open()
+        return seeds._replace(pipe_seed=_drawn_pipe_seed(settings))
+    pipe_seed = _drawn_pipe_seed(settings)
+    if settings.num_workers:
+        iter(settings.sampler)
+    else:
+        order.open()
+    with Unintercepted():
+        scalar = torch.empty((), dtype=torch.int64, device="cpu")
+        base_seed = int(scalar.random_(generator=settings.generator))
+    if settings.num_workers:
+        order.open()
+        _drawn_pipe_seed(settings)
+    return seeds._replace(base_seed=base_seed, pipe_seed=pipe_seed)
+
+
+def _drawn_pipe_seed(settings: Settings) -> int | None:
+    if not isinstance(settings.recipe.dataset, IterDataPipe):
+        return None
+    return seed_shared_by_ranks(settings.generator, settings.pipe_group)

@@ -1,0 +1,54 @@
+"""Brings a batch that is due to its device."""
+
+from __future__ import annotations
+
+import torch
+
+from ..device.transfer import Mover
+from ..errors import recurs
+from ..read.records import Delivery
+from ..settings import Settings
+from ..workers.pin_thread import pin
+from .supervisor import Supervisor
+from .window import Slot, Window
+
+
+class Placement:
+    """Pins a batch unless the pin thread has, copies it, and starts the copy of the next."""
+
+    def __init__(self, settings: Settings, supervisor: Supervisor) -> None:
+        self._settings, self._supervisor = settings, supervisor
+        self._mover = None if settings.target is None else Mover(settings.target)
+
+    def before_reading(self) -> None:
+        if self._mover is not None and not self._settings.window:
+            self._mover.synchronize()  # The dataset may refill a buffer that it pinned itself.
+
+    def place(self, slot: Slot, delivery: Delivery, window: Window) -> None:
+        mover, pins_for = self._mover, self._settings.pins_for
+        if pins_for is not None and not self._settings.window:
+            with torch.accelerator.device_index(pins_for.index):
+                pin(delivery)
+        if mover is None or delivery.error is not None:
+            return
+        try:
+            slot.transfer = slot.transfer or mover.start(delivery.batch)
+            delivery.batch = mover.finish(slot.transfer)
+        except Exception as error:
+            if not recurs(lambda: mover.finish(slot.transfer or mover.start(delivery.batch))):
+                raise
+            delivery.fail(error)
+        if mover.stream is not None and self._settings.window:
+            self._look_ahead(mover, slot, window)
+
+    def _look_ahead(self, mover: Mover, present: Slot, window: Window) -> None:
+        """Start the copy of the next batch if that is here. Waiting would hold this one back."""
+        self._supervisor.collect(0)
+        slot = window.due(after=present)
+        others = [other for other in window.open.values() if other is not present]
+        if slot and (delivery := slot.delivery) and not any(other.transfer for other in others):
+            try:
+                slot.transfer = mover.start(delivery.batch)
+            except Exception:  # The batch's own error is raised in its turn.
+                if not recurs(lambda: mover.start(delivery.batch)):
+                    raise

@@ -1,0 +1,76 @@
+"""Shows what a worker has noticed, and decides whether that ends in an error."""
+
+from __future__ import annotations
+
+import warnings
+
+from ..errors import add_note, release_frames
+from ..read.duplicates import Comparison
+from ..read.records import Delivery
+from ..read.status import shown
+from ..resume.position import Position, Task
+from ..settings import Settings
+from .diagnosis import Death
+from .history import History
+from .stats import Stats
+
+
+class Review:
+    """Judges the deliveries of one epoch. Judging one twice does no harm."""
+
+    def __init__(self, settings: Settings, history: History, stats: Stats, skipped: int) -> None:
+        self._settings, self._history, self._stats = settings, history, stats
+        self._skipped_before_resume = skipped
+        self._comparison = Comparison()
+
+    def show_warnings(self, delivery: Delivery) -> None:
+        repeats = self._comparison.warnings(delivery.worker, delivery.fingerprints or {})
+        for key, text in ((delivery.warnings or {}) | repeats).items():
+            self._history.warn_once(key, text)
+
+    def judge(self, task: Task, delivery: Delivery, position: Position) -> None:
+        self.show_warnings(delivery)
+        if isinstance(delivery.error, Death):
+            delivery.error = delivery.error.explained(task, self._settings.recipe)
+        listed, limit = self._stats.skipped, self._settings.options.max_skipped
+        for count, skipped in enumerate(delivery.skipped or (), position.skipped + 1):
+            index, error = skipped
+            if count > limit:
+                add_note(error, f"This is one bad sample more than max_skipped={limit} allows.")
+                delivery.fail(error)
+                return
+            if len(listed) < count - self._skipped_before_resume:
+                reason = f"{type(error).__name__}: {_first_words(error)}"
+                release_frames(error)
+                listed.append(skipped)
+                text = f"sample {shown(index)} is skipped ({count} of at most {limit}). {reason}"
+                warnings.warn(text, stacklevel=4)
+        if delivery.outcome == "nothing" and self._settings.ranks.world_size > 1:
+            error = RuntimeError(
+                "every sample of a batch was skipped. Leaving the batch out would put this rank "
+                "out of step with the others. Remove or mend the samples "
+                f"{shown([index for index, _ in delivery.skipped or ()])}."
+            )
+            delivery.fail(error)
+
+    def check_length(self, reported: int, count: int) -> None:
+        if count > reported:
+            text = (
+                f"Length of IterableDataset {self._settings.recipe.dataset} was reported to be "
+                f"{reported}, but {count} samples have been fetched. Correct its __len__; with "
+                "workers, check that each reads only its own share."
+            )
+            warnings.warn(text, stacklevel=4)
+
+    def warn_of_empty_rest(self, epoch: int) -> None:
+        self._history.warn_once(
+            "empty rest",
+            f"the loaded state is from the last batch of epoch {epoch}, so this loop gets no "
+            f"batch. To begin with the next epoch, call loader.set_epoch({epoch + 1}) first.",
+        )
+
+
+def _first_words(error: BaseException) -> str:
+    """Its own message, without the traceback that one from a worker shows."""
+    is_simple = len(error.args) == 1 and isinstance(error.args[0], str)
+    return str.__str__(error.args[0]) if is_simple else str(error)

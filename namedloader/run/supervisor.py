@@ -1,0 +1,185 @@
+"""Starts, feeds, restarts and stops the workers.
+
+Talking to workers is the one thing that cannot be done twice. If an interrupt cuts it short, they
+are replaced, and the new ones make the open tasks again in fresh shared memory.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import weakref
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from time import perf_counter
+
+from ..inspection import is_stateful
+from ..read.records import Delivery, Reason, Start
+from ..resume.generators import SavedGlobalRng, derived
+from ..resume.position import Position, SourcePosition
+from ..settings import Settings
+from ..workers.inline import Inline
+from ..workers.pin_thread import Pinned
+from ..workers.pool import STOP_SECONDS, Activity, Workers
+from ..workers.processes import Processes
+from ..workers.threads import Threads
+from .window import Window
+
+# A lock refuses a wait that is too long, such as that of timeout=inf.
+_LONGEST_WAIT_SECONDS = 3600.0
+
+_runs = itertools.count(1)
+
+
+class Supervisor:
+    """Owns the pool of workers, which may last for many epochs, and keeps their window full."""
+
+    _window: Window
+
+    def __init__(self, settings: Settings, saved_rng: SavedGlobalRng) -> None:
+        self._settings, self._saved_rng = settings, saved_rng
+        self._pool: Workers | None = None
+        self._stop_pool: Callable[[], object] = tuple
+        self._needs_restart = False
+        self._pid, self._run = os.getpid(), 0
+        self._awaited_reports: set[int] = set()
+        self._reports: list[Delivery] = []
+
+    def needs_restart(self) -> bool:
+        # In a forked child, the workers are still the parent's.
+        return self._needs_restart or (self._settings.window > 0 and self._pid != os.getpid())
+
+    def request_restart(self) -> None:
+        self._needs_restart = True
+
+    def finish_epoch(self) -> bool:
+        """Wait for the open tasks of an epoch that was left early, so that their memory can serve
+        the next. Return whether the workers can."""
+        if self._pool is None or self.needs_restart() or not self._settings.window:
+            return False
+        window, deadline = self._window, perf_counter() + STOP_SECONDS
+        while any(slot.delivery is None for slot in window.open.values()):
+            if window.has_lost_a_worker() or perf_counter() > deadline:
+                break
+            self.collect(deadline - perf_counter())
+        return not window.has_lost_a_worker()
+
+    def begin(self, window: Window, position: Position, reason: Reason, is_warm: bool) -> None:
+        """Bring the workers to the position, and hand them the window's open tasks."""
+        self._needs_restart = True
+        self._window, self._run = window, next(_runs)
+        window.drop_deliveries()
+        if self._pool is None or not is_warm:
+            self._stop_pool()
+            self._pool, self._pid = self._new_pool(position), os.getpid()
+            self._stop_pool = weakref.finalize(self, _stop, self._pool, self._pid)
+        starts = self._starts(position, reason, is_warm)
+        self._awaited_reports = {worker for worker, s in enumerate(starts) if s.wants_report}
+        self._pool.begin(starts)
+        for slot in window.open.values():
+            self._pool.submit(slot.worker, slot.task)
+        self._needs_restart = False
+
+    def _new_pool(self, position: Position) -> Workers:
+        settings, seeds = self._settings, position.seeds
+        if not settings.num_workers:
+            return Inline(settings.recipe, self._saved_rng)
+        pool: Workers
+        if settings.uses_processes:
+            pool = Processes(settings, seeds.base_seed or 0, seeds.pipe_seed)
+        else:
+            pool = Threads(settings.recipe, settings.num_workers)
+        return pool if settings.pins_for is None else Pinned(pool, settings.pins_for)
+
+    def _starts(self, position: Position, reason: Reason, is_warm: bool) -> list[Start]:
+        settings, seeds, recipe = self._settings, position.seeds, self._settings.recipe
+        is_opening = position.phase == "before" and reason != "restart"
+        # A new process's dataset is the one that was built, unless it keeps a state of its own.
+        can_differ = is_warm or not settings.num_workers or is_stateful(recipe.dataset)
+        has_threads = settings.num_workers > 0 and not settings.uses_processes
+        wants_report = is_opening and recipe.has_position and can_differ and not has_threads
+        is_unheard = (is_warm and settings.uses_processes) or (
+            reason != "epoch" and position.phase == "before"
+        )
+        epoch_seed, starts = settings.seed_of(seeds.epoch), []
+        for worker in range(max(settings.num_workers, 1)):
+            has_copy = worker < len(position.readers)
+            start = Start(
+                run=self._run,
+                reason=reason,
+                position=position.readers[worker] if has_copy else SourcePosition(),
+                seed=None if epoch_seed is None else derived(epoch_seed, "worker", worker),
+                pipe_seed=seeds.pipe_seed,
+                epoch=seeds.epoch if seeds.was_set and is_unheard and has_copy else None,
+                wants_report=wants_report,
+            )
+            starts.append(start)
+        return starts
+
+    def reports(self, seconds: float) -> list[Delivery]:
+        """Wait for the workers that were asked where their datasets begin."""
+        deadline = perf_counter() + seconds
+        while self._awaited_reports and not self._window.has_lost_a_worker():
+            self.collect(deadline - perf_counter())
+            if perf_counter() > deadline:
+                break
+        reports, self._reports, self._awaited_reports = self._reports, [], set()
+        return reports
+
+    def fill(self, count: int) -> None:
+        """Have this many tasks open, if there are as many."""
+        while len(self._window.open) < count and self._submit_next():
+            pass
+
+    def stretch(self) -> None:
+        """Give idle workers the tasks beyond a late batch."""
+        while self._window.is_short_of_work() and self._submit_next():
+            pass
+
+    def _submit_next(self) -> bool:
+        assert self._pool is not None
+        opened = self._window.open
+        count = len(opened)
+        try:
+            self._needs_restart = True
+            slot = self._window.draw()
+        except Exception:
+            self._needs_restart = len(opened) > count  # A sampler's error leaves workers sound.
+            raise
+        if slot is not None:
+            self._pool.submit(slot.worker, slot.task)
+        self._needs_restart = False
+        return slot is not None
+
+    def collect(self, seconds: float) -> bool:
+        """Wait, and put what has come into the window. Return whether anything has."""
+        assert self._pool is not None
+        self._pool.wait(min(max(seconds, 0), _LONGEST_WAIT_SECONDS))
+        self._needs_restart = True
+        deliveries = self._pool.collect()
+        for delivery in deliveries:
+            if delivery.run != self._run and delivery.outcome != "death":
+                continue
+            if delivery.outcome != "report":
+                self._window.accept(delivery)
+            elif delivery.worker in self._awaited_reports:
+                self._awaited_reports.remove(delivery.worker)
+                self._reports.append(delivery)
+        self._needs_restart = False
+        return bool(deliveries)
+
+    def activity(self, worker: int) -> Activity:
+        assert self._pool is not None
+        return self._pool.activity(worker)
+
+    def processes(self) -> list[BaseProcess]:
+        return [] if self._pool is None else self._pool.processes()
+
+    def close(self) -> None:
+        self._pool = None
+        self._stop_pool()
+
+
+def _stop(pool: Workers, owner: int) -> None:
+    if os.getpid() == owner:  # In a forked child they are still the parent's.
+        pool.close()
