@@ -13,7 +13,7 @@ class StreamOrder(Order):
     """Task k asks worker k mod n. Numbers that fall to an exhausted worker are passed over."""
 
     def begin(self, position: Position) -> None:
-        self._taken = position.order.taken
+        self._taken = position.order.taken if position.phase == "during" else 0
         self._exhausted: set[int] = set()
 
     def restore(self, resumption: Resumption) -> None:
