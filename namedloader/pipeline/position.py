@@ -42,7 +42,7 @@ class Run(history.History):
         history.History.__init__(self)
         self.saved_rng, self._shown, old = state["stand_in"], state["_shown"], state["progress"]
         if old is not None:
-            self.add(history.Progress(old.position, old.stats), old.position.seeds.epoch, {})
+            self.add(history.Progress(old.position, old.stats), old, old.position.seeds.epoch, {})
         if state["resumption"] is not None:
             self.load(state["resumption"], None)
         self.__class__ = history.History  # type: ignore[assignment]

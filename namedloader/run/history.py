@@ -3,11 +3,11 @@ iterator's workers running."""
 
 from __future__ import annotations
 
-import math
 import warnings
 import weakref
 from collections.abc import Callable
 from time import perf_counter
+from typing import NamedTuple
 
 from ..resume.accessors import Readings
 from ..resume.generators import SavedGlobalRng
@@ -19,28 +19,18 @@ from .stats import Stats
 class Progress:
     """The record of one epoch, which its iterator writes by plain assignments."""
 
-    __slots__ = ("drawn", "owner", "position", "previous", "stats", "used_at")
+    __slots__ = ("drawn", "position", "previous", "stats", "used_at")
 
-    def __init__(self, position: Position, stats: Stats, owner: object = None) -> None:
+    def __init__(self, position: Position, stats: Stats) -> None:
         self.position = self.previous = position  # After the last batch, and before it.
         self.drawn = position.order  # The order has run ahead to here.
         self.stats = stats
-        self.used_at = -math.inf if owner is None else perf_counter()
-        # The owner lives for as long as the epoch can go on.
-        self.owner: Callable[[], object] = type(None) if owner is None else weakref.ref(owner)
+        self.used_at = perf_counter()
 
-    def __reduce__(self) -> tuple[object, ...]:
-        slots = {"previous": self.previous, "drawn": self.drawn}
-        return Progress, (self.position, self.stats), (None, slots)
 
-    @property
-    def is_running(self) -> bool:
-        return self.position.phase != "after" and self.owner() is not None
-
-    @property
-    def is_peek(self) -> bool:
-        """Whether it was dropped after one batch at most, as by `next(iter(loader))`."""
-        return self.position.phase != "after" and self.owner() is None and self.stats.batches <= 1
+class _Epoch(NamedTuple):
+    progress: Progress
+    owner: Callable[[], object]  # A weak reference to what lives while the epoch can go on.
 
 
 class History:
@@ -51,7 +41,8 @@ class History:
         self.last_epoch = -1  # That of the latest iter().
         self.requested_epoch: int | None = None  # By `loader.set_epoch`.
         self.sampler_epochs: Readings = {}  # As they were at the latest iter() or request.
-        self._epochs: list[Progress] = []
+        self._epochs: list[_Epoch] = []  # The latest, and those that were running at its start.
+        self._dropped: list[object] = []  # The references to owners, in the order of their deaths.
         self._resumption: Resumption | None = None
         self._loaded_state: State | None = None
         self._resumed: Progress | None = None  # The epoch that began from the resumption.
@@ -59,14 +50,25 @@ class History:
 
     def __getstate__(self) -> dict[str, object]:
         current = self.current()
+        epochs = [] if current is None else [_Epoch(current, type(None))]
         pending = {"_resumption": self.resumption(), "_resumed": None}
-        return vars(self) | pending | {"_epochs": [] if current is None else [current]}
+        return vars(self) | pending | {"_epochs": epochs, "_dropped": []}
 
     def current(self) -> Progress | None:
-        """The epoch that was used last. A peek does not count while a loop is running."""
-        has_loop = any(progress.is_running for progress in self._epochs)
-        counted = [progress for progress in self._epochs if not (has_loop and progress.is_peek)]
+        """The epoch that was used last, unless that was a peek."""
+        counted = [epoch.progress for epoch in self._epochs if not self._is_peek(epoch)]
         return max(counted, key=lambda progress: progress.used_at, default=None)
+
+    def _is_peek(self, epoch: _Epoch) -> bool:
+        """Whether it was dropped after one batch at most, while an earlier loop was running."""
+        progress, dropped = epoch.progress, self._dropped
+        if epoch.owner not in dropped or progress.stats.batches > 1:
+            return False
+        dropped_before = dropped[: dropped.index(epoch.owner)]
+        return progress.position.phase != "after" and any(
+            earlier.owner not in dropped_before and earlier.progress.position.phase != "after"
+            for earlier in self._epochs[: self._epochs.index(epoch)]
+        )
 
     def resumption(self) -> Resumption | None:
         """A loaded position holds until an iterator has got beyond it, so that one which fails to
@@ -90,11 +92,16 @@ class History:
     def request_epoch(self, epoch: int, sampler_epochs: Readings) -> None:
         self.requested_epoch, self.sampler_epochs = epoch, sampler_epochs
 
-    def add(self, progress: Progress, last_epoch: int, sampler_epochs: Readings) -> None:
+    def add(
+        self, progress: Progress, owner: object, last_epoch: int, sampler_epochs: Readings
+    ) -> None:
         """Record an `iter()` that has succeeded."""
         if self.resumption() is not None:
             self._epochs, self._resumed = [], progress
-        self._epochs = [*(each for each in self._epochs if each.is_running), progress]
+        running = [each for each in self._epochs if each.owner() is not None]
+        self._dropped.clear()
+        # This callback runs no Python, so it cannot swallow a KeyboardInterrupt.
+        self._epochs = [*running, _Epoch(progress, weakref.ref(owner, self._dropped.append))]
         self.last_epoch, self.sampler_epochs, self.requested_epoch = (
             last_epoch,
             sampler_epochs,

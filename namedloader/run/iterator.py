@@ -78,10 +78,12 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
             readers[report.worker] = readers[report.worker].updated(report.changes or {})
             self._review.show_warnings(report)
         self._position = position._replace(readers=tuple(readers))
-        self._progress = Progress(unopened._replace(readers=tuple(readers)), stats, self._window)
+        self._progress = Progress(unopened._replace(readers=tuple(readers)), stats)
         self._progress.drawn = self._window.drawn
         self._may_be_spent = position.phase == "during" and history.requested_epoch is None
-        history.add(self._progress, last_epoch, order.sampler_epochs(self._window.drawn))
+        history.add(
+            self._progress, self._window, last_epoch, order.sampler_epochs(self._window.drawn)
+        )
         self._is_closed = False
         stats.wait_seconds = stats.total_seconds = perf_counter() - self._began
 
