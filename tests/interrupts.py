@@ -9,7 +9,7 @@ import torch
 from namedloader import NamedTensor, named
 
 
-def _strike(batches, error, place):
+def strike(batches, error, place):
     """Takes one batch with a strike at its `place`th event. Says whether there were as many."""
     events, top = itertools.count(), sys._getframe()
 
@@ -28,6 +28,7 @@ def _strike(batches, error, place):
     finally:
         sys.setprofile(None)
         gc.enable()
+        top = None  # The cycle would keep the iterator alive.
 
 
 def _is_finalizing(frame):
@@ -41,7 +42,7 @@ def interrupted_epochs(loader, error, *, step=1, starts_again=False):
     for place in itertools.count(0, step):
         batches = iter(loader)
         first = next(batches)
-        second, was_struck = _strike(batches, error, place)
+        second, was_struck = strike(batches, error, place)
         yield list(loader) if starts_again else [first, *second, *batches]
         assert type(named(torch.ones(1), "a")[:]) is NamedTensor  # No guard was left on.
         if not was_struck:

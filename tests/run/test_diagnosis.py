@@ -225,3 +225,19 @@ def test_a_stop_iteration_from_getitem(workers):
     (text,) = texts
     assert "ends the epoch early" in text
     assert "index 5" in text
+
+
+@pytest.mark.parametrize("method", ["process", "thread"])
+def test_a_timeout_without_end(method):
+    dataset = Calls(lambda i: time.sleep(0.01) or i, 2)
+    loader = NamedDataLoader(dataset, num_workers=1, timeout=float("inf"), worker_method=method)
+    assert ids(loader) == [[0], [1]]
+
+
+def test_a_stuck_worker_holds_no_more_than_its_prefetch():
+    go = multiprocessing.Event()
+    dataset = Calls(lambda i: (i or go.wait(60), i)[1], 12)
+    batches = iter(NamedDataLoader(dataset, None, num_workers=2, in_order=False, timeout=20))
+    first = [next(batches) for _ in range(10)]
+    go.set()
+    assert (first, list(batches)) == ([1, *range(3, 12)], [0, 2])

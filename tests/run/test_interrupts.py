@@ -140,3 +140,16 @@ def test_a_worker_is_not_ended_by_ctrl_c():
         os.kill(worker.pid, signal.SIGINT)
         time.sleep(0.05)
     assert ids([first, *batches]) == [[i] for i in range(6)]
+
+
+def test_a_samplers_own_error_is_raised_once():
+    class Faulty:
+        def __iter__(self):
+            yield from range(2)
+            raise KeyError("mine")
+
+    batches = iter(NamedDataLoader(range(9), None, sampler=Faulty()))
+    assert [next(batches), next(batches)] == [0, 1]
+    with pytest.raises(KeyError, match="mine"):
+        next(batches)
+    assert list(batches) == []

@@ -1,3 +1,6 @@
+import sys
+import weakref
+
 import pytest
 import torch
 from torch.utils.data import IterableDataset, Subset
@@ -88,3 +91,41 @@ def test_a_stream_skips_only_what_it_can_go_on_from(workers):
     ]
     with pytest.raises(OSError, match="corrupt"):
         list(NamedDataLoader(Stream(True), 4, num_workers=workers, max_skipped=2))
+
+
+@pytest.mark.filterwarnings("ignore:sample .* is skipped")
+def test_a_skipped_sample_does_not_keep_its_batch():
+    made = []
+
+    def make(index):
+        held = torch.ones(9)
+        made.append(weakref.ref(held))
+        try:
+            return held[1 // (index % 4) * 0 :]
+        except ZeroDivisionError as error:
+            raise OSError("corrupt") from error
+
+    loader = NamedDataLoader(Calls(make, 40), 4, max_skipped=99)
+    assert len(list(loader)) == len(loader.stats().skipped) == 10
+    assert not any(ref() is not None for ref in made)
+    assert "in make" in said(loader.stats().skipped[0].exception)
+
+
+@pytest.mark.filterwarnings("ignore:sample .* is skipped")
+@pytest.mark.parametrize("as_list", [None, True])
+def test_failed_checks_are_found_in_one_pass(as_list):
+    tested = []
+    check = Check(test=lambda x: tested.append(x) or x % 2 == 0)
+    options = {"check": check, "as_list": as_list, "max_skipped": 99}
+    (batch,) = NamedDataLoader(Calls(torch.tensor, 100), 100, **options)
+    assert list(map(int, batch)) == list(range(0, 100, 2))
+    assert len(tested) == 150
+
+
+@pytest.mark.filterwarnings("ignore:sample .* is skipped")
+def test_an_error_is_no_interrupt_for_passing_a_frame():
+    def through(frame, index):
+        return sample(index)
+
+    dataset = Together(lambda index: through(sys._getframe(), index), 2)
+    assert ids(NamedDataLoader(dataset, 2, max_skipped=1)) == [[0]]

@@ -1,0 +1,185 @@
+"""Whatever a program does with a loader, in whatever order, it gets what a plain model gives."""
+
+import json
+import sys
+
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from resume.sources import (
+    LENGTH,
+    Endless,
+    OwnIterator,
+    Restarting,
+    SlowEndless,
+    Stateless,
+    loaded,
+    state_after,
+)
+from torch.utils.data import DataLoader, get_worker_info
+
+from interrupts import strike
+from namedloader import NamedDataLoader
+from support import ids
+
+pytestmark = pytest.mark.filterwarnings("ignore:to find its place", "ignore:the loaded state is")
+STREAMS = {cls.__name__: cls for cls in (Endless, SlowEndless, Restarting, OwnIterator, Stateless)}
+
+
+def shuffled(**options):
+    return NamedDataLoader(range(LENGTH), 2, shuffle=True, seed=0, **options)
+
+
+class Program(RuleBasedStateMachine):
+    """The model is `rest`, the batches that the open epoch has yet to give, and two counts."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.is_endless = kind, "Endless" in kind
+        self.batches = self.rest = self.saved = None
+        self.epochs = self.read = 0
+
+    def make(self):
+        if self.kind == "rows":
+            return shuffled(**self.options)
+        return NamedDataLoader(STREAMS[self.kind](), 2, **self.options)
+
+    @initialize(workers=st.sampled_from([0, 0, 0, 2]), persistent=st.booleans())
+    def start(self, workers, persistent):
+        has_workers = workers and not self.is_endless
+        self.options = {"num_workers": 2, "persistent_workers": persistent} if has_workers else {}
+        self.loader, self.is_resuming = self.make(), False
+        if not self.is_endless:
+            self.share = ids(DataLoader(Stateless(), 2, num_workers=2 if has_workers else 0))
+
+    def new_epoch(self):
+        self.epochs += 1
+        if self.is_endless:
+            return [[n, n + 1] for n in range(self.read, self.read + 200, 2)]
+        if self.kind != "rows":
+            return self.share
+        unbroken = shuffled()
+        return [ids(unbroken) for _ in range(self.epochs)][-1]
+
+    def expect(self, batch):
+        assert (None if batch is None else batch.tolist()) == (self.rest[0] if self.rest else None)
+        self.read += 2
+        self.rest = self.rest[1:] if self.rest else None
+        self.is_resuming = False
+        if self.rest is None:
+            self.batches = None
+
+    @precondition(lambda self: self.batches is None)
+    @rule()
+    def iterate(self):
+        self.batches = iter(self.loader)
+        if not self.is_resuming:
+            self.rest = self.new_epoch()
+
+    @precondition(lambda self: self.batches is not None)
+    @rule(count=st.integers(1, 4))
+    def step(self, count):
+        for _ in range(count):
+            if self.batches is not None:
+                self.expect(next(self.batches, None))
+
+    @precondition(lambda self: self.batches is not None and self.rest)
+    @rule(place=st.integers(0, 150))
+    def interrupt(self, place):
+        for batch in strike(self.batches, KeyboardInterrupt, place)[0]:
+            self.expect(batch)
+
+    @precondition(lambda self: self.batches is not None)
+    @rule()
+    def leave(self):
+        self.batches = None
+
+    @precondition(lambda self: self.kind in ("rows", "Stateless") and self.batches is not None)
+    @rule()
+    def peek(self):
+        # Persistent workers have one iterator, so there a peek is no more than a new epoch.
+        if not (self.is_resuming or self.options.get("persistent_workers")):
+            assert next(iter(self.loader)).tolist() == self.new_epoch()[0]
+
+    @rule()
+    def save(self):
+        state = json.loads(json.dumps(self.loader.state_dict()))
+        self.saved = state, self.rest, self.epochs, self.read
+
+    @precondition(lambda self: self.saved)
+    @rule()
+    def load(self):
+        state, self.rest, self.epochs, self.read = self.saved
+        self.batches, self.loader = None, self.make()
+        self.loader.load_state_dict(state)
+        self.rest = self.new_epoch() if self.rest is None else self.rest
+        self.is_resuming = True
+
+    def teardown(self):
+        if hasattr(self, "loader"):
+            self.save(), self.load()
+            for _ in range(2):
+                self.iterate(), self.step(8), self.leave()
+        self.batches = self.loader = None
+
+
+@pytest.mark.parametrize("kind", ["rows", *STREAMS])
+def test_any_program(kind):
+    # Shrinking would start thousands of workers.
+    chosen = settings(max_examples=40, stateful_step_count=14, phases=[Phase.generate])
+    run_state_machine_as_test(lambda: Program(kind), settings=chosen)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it lowers a POSIX limit")
+def test_an_iter_that_fails_keeps_the_loaded_state():
+    import resource
+
+    state = state_after(shuffled(), 2)
+    loader = loaded(state, range(LENGTH), 2, shuffle=True, seed=0, num_workers=2)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        with pytest.raises(OSError, match="open files"):
+            iter(loader)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert ids(loader) == ids(shuffled())[2:]
+
+
+def test_two_loops_over_one_loader():
+    loader = shuffled()
+    outer, inner = iter(loader), iter(loader)
+    for batches in (outer, inner, outer):
+        next(batches)
+    assert ids(loaded(loader.state_dict(), range(LENGTH), 2, shuffle=True, seed=0)) == ids(outer)
+
+
+class Resetting(Endless):
+    """Its position goes back only when it sees its end, which worker 1 does early."""
+
+    def __iter__(self):
+
+        mine = [range(90), [100, 101]][get_worker_info().id]
+        while self.position < len(mine):
+            self.position += 1
+            yield mine[self.position - 1]
+        self.position = 0
+
+
+def test_the_epoch_after_persistent_workers_were_replaced():
+    loader = NamedDataLoader(Resetting(), None, num_workers=2, persistent_workers=True)
+    batches = iter(loader)
+    seen, pids = [next(batches) for _ in range(8)], [worker.pid for worker in batches._workers]
+    for place in range(0, 120, 3):
+        seen += [*strike(batches, KeyboardInterrupt, place)[0], next(batches)]
+        if [worker.pid for worker in batches._workers] != pids:
+            break
+    assert [worker.pid for worker in batches._workers] != pids
+    assert sorted([*seen, *batches]) == sorted(loader) == [*range(90), 100, 101]
