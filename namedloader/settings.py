@@ -66,15 +66,18 @@ class Settings:
     timeout: float
     context: Any  # A multiprocessing context, or the module.
     ranks: Ranks
+    first_task: int = 0  # Each epoch leaves out the tasks before this one.
     target: torch.device | None = None
     pins_for: torch.device | None = None
 
     @classmethod
     def of(cls, loader: DataLoader[Any], options: RunOptions) -> Settings:
+        # A framework's sampler that only leaves out another's first batches is seen through.
+        sampler, first_task = vars(loader).get("_whole_order") or (index_sampler(loader), 0)
         return cls(
             recipe=Recipe.of(loader, options.budget, options.max_skipped > 0),
             options=options,
-            sampler=index_sampler(loader),
+            sampler=sampler,
             generator=loader.generator,
             num_workers=loader.num_workers,
             # A program may raise num_workers from 0, which leaves prefetch_factor unset.
@@ -84,6 +87,7 @@ class Settings:
             timeout=loader.timeout,
             context=loader.multiprocessing_context or torch.multiprocessing,
             ranks=ranks(),
+            first_task=first_task,
         )
 
     def choose_devices(self, loader: DataLoader[Any], target: torch.device | None) -> None:

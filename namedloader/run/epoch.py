@@ -52,6 +52,8 @@ def opened_epoch(settings: Settings, history: History, has_warm_workers: bool) -
         position = position._replace(readings=order.readings(position.order))
     readers = position.readers or (SourcePosition(),) * settings.copies
     position = position._replace(order=order.snapshot(), readers=readers)
+    if position.phase == "before" and settings.first_task:
+        position = position._replace(ahead=tuple(range(settings.first_task)))
     if resumption is not None and position.seeds.base_seed is not None:
         seeds = position.seeds._replace(base_seed=order.seed_for_new_workers(position))
     else:

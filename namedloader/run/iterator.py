@@ -57,7 +57,8 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         return self
 
     def __len__(self) -> int:
-        return self._order.length(lambda: len(self._settings.sampler))  # type: ignore[arg-type]
+        whole = self._order.length(lambda: len(self._settings.sampler))  # type: ignore[arg-type]
+        return whole - self._settings.first_task
 
     def __reduce__(self) -> str:
         raise NotImplementedError("an iterator cannot be pickled. Save loader.state_dict().")
