@@ -24,7 +24,7 @@ from .order.budget import batch_by_size
 from .order.kinds import order_for
 from .read.recipe import require_fit_for_threads
 from .resume.position import SourcePosition
-from .run.checkpoint import load_state, saved_state
+from .run.checkpoint import Moment, load_state, saved_state
 from .run.history import History
 from .run.iterator import LoaderIterator
 from .run.stats import Stats
@@ -156,8 +156,10 @@ class NamedDataLoader(HookedLoader[T]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch that was handed over, as plain data."""
-        settings = Settings.of(self, self.__options)
-        return saved_state(settings, self.__run, lightning.saving_moment())
+        return self._state_at(lightning.saving_moment())
+
+    def _state_at(self, moment: Moment) -> dict[str, Any]:
+        return saved_state(Settings.of(self, self.__options), self.__run, moment)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next ``iter()`` go on from a position. One that does not fit is a ValueError."""

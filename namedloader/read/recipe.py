@@ -25,6 +25,7 @@ class Recipe(NamedTuple):
     drop_last: bool
     sizing: Sizing | None  # The budget of a stream.
     may_skip: bool
+    is_read_ahead: bool = False  # A framework takes each batch from this process one step early.
 
     @classmethod
     def of(cls, loader: DataLoader[Any], budget: Budget | None, may_skip: bool) -> Recipe:
@@ -42,6 +43,7 @@ class Recipe(NamedTuple):
             drop_last=loader.drop_last,
             sizing=sizing,
             may_skip=may_skip,
+            is_read_ahead=not loader.num_workers and "_is_read_ahead" in vars(loader),
         )
 
     @property

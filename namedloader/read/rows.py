@@ -30,7 +30,7 @@ def position_with(state: OwnState | StateFailure | None, taken: int = 0) -> Sour
 class RowReader(Reader):
     """Asks for the task's indices one by one, all at once, or by column."""
 
-    # Only in a worker process. The loop's own dataset is asked when the loader is.
+    # Only where reading runs ahead of the loop. Otherwise the dataset is asked when the loader is.
     _position: SourcePosition | None = None
 
     def restore(self, start: Start) -> None:
@@ -48,7 +48,7 @@ class RowReader(Reader):
                     self.read(task)
         if start.epoch is not None:
             set_epoch_of(dataset, start.epoch)
-        if host.is_private and is_stateful(dataset):
+        if (host.is_private or self._recipe.is_read_ahead) and is_stateful(dataset):
             self._schedule, self._asked_at = StateSchedule(_CHEAP_STATE_SECONDS), 0
             if start.wants_report:
                 position = position_with(own_state(0, source=dataset))

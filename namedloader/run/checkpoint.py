@@ -16,8 +16,9 @@ from ..settings import Settings
 from .epoch import next_position
 from .history import History
 
-# A framework may count batches otherwise than the loader does.
-Moment = Literal["now", "before the last batch", "after the epoch"]
+# A framework may count batches otherwise than the loader does. With the middle two, its epoch goes
+# on even if the loader's has ended.
+Moment = Literal["now", "within the epoch", "before the last batch", "after the epoch"]
 
 
 def saved_state(settings: Settings, history: History, moment: Moment = "now") -> stored.State:
@@ -27,7 +28,9 @@ def saved_state(settings: Settings, history: History, moment: Moment = "now") ->
         return stored.without_extras(loaded) or loaded
     if resumption is None or not history.is_waiting_to_resume():
         position = _position(order, settings, history, moment)
-        if resumption is None and history.current() is not None and not settings.uses_processes:
+        is_behind = settings.recipe.is_read_ahead and moment == "before the last batch"
+        is_live = not (settings.uses_processes or is_behind)
+        if resumption is None and history.current() is not None and is_live:
             present = present_position(settings.recipe)
             position = position if present is None else position._replace(readers=(present,))
         _require_own_states(position, history)
@@ -37,6 +40,9 @@ def saved_state(settings: Settings, history: History, moment: Moment = "now") ->
 
 def _position(order: Order, settings: Settings, history: History, moment: Moment) -> Position:
     progress = history.current()
+    is_within = moment in ("within the epoch", "before the last batch")
+    if progress is not None and progress.position.phase == "after" and is_within:
+        return progress.position._replace(phase="during", readings=order.readings(progress.drawn))
     if progress is not None and progress.position.phase != "after":
         is_behind = moment == "before the last batch"
         position = progress.previous if is_behind else progress.position
