@@ -108,6 +108,13 @@ class History:
             None,
         )
 
+    def expect_epoch(self, epoch: int) -> None:
+        """Make this the next epoch, unless `set_epoch` chooses another."""
+        self.last_epoch = epoch - 1
+
+    def mute(self, key: str) -> None:
+        self._shown.add(key)
+
     def warn_once(self, key: str, text: str) -> None:
         if key not in self._shown:
             self._shown.add(key)
