@@ -86,7 +86,8 @@ def test_a_hugging_face_stream_resumes_from_its_own_state(workers, count):
     later.load_state_dict(loader.state_dict())
     with warned() as texts:
         assert first + numbers(later) == expected
-    assert (numbers(later), texts) == (expected, [])
+    assert numbers(later) == expected
+    assert ["gets no batch" in text for text in texts] == [True] * (first == expected)
 
 
 def scene(index):
