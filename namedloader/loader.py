@@ -188,12 +188,7 @@ class NamedDataLoader(HookedLoader[T]):
             raise AssertionError("prefetch_factor must be greater than 0.")
         settings = Settings.of(self, self.__options)
         settings.choose_devices(self, self.target_device)
-        withheld = lightning.withheld_state(self)
-        if withheld is not None and self.__run.resumption() is None:
-            try:
-                load_state(withheld, settings, self.__run)
-            except ValueError as error:  # Between epochs, Lightning lets a program change loaders.
-                self.__run.warn_once("unfit state", f"the loader starts afresh, since {error}")
+        lightning.before_iter(self, settings, self.__run)
         return LoaderIterator(self, settings, self.__run)
 
 

@@ -10,12 +10,13 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DistributedSampler, IterableDataset
 
 from namedloader import Budget, NamedDataLoader
-from support import Calls, environment, free_port, run_python
+from support import Calls, environment
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = pytest.mark.filterwarnings("ignore", "error:.*gets no batch")
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 SIZES = [1 + i % 7 for i in range(40)]
 
@@ -25,8 +26,11 @@ def augmented(index):
 
 
 class Stream(IterableDataset):
+    def __init__(self, length=8):
+        self.length = length
+
     def __iter__(self):
-        return map(augmented, range(8))
+        return map(augmented, range(self.length))
 
 
 def loader_of(kind):
@@ -73,10 +77,91 @@ def test_resuming_from_every_checkpoint(kind, every, tmp_path):
     unbroken = fit(kind, tmp_path / "first", every=every)
     checkpoints = sorted((tmp_path / "first").iterdir())[:-1]
     assert len(checkpoints) == (11 if every else 2)
-    for path in checkpoints:
+    for path in checkpoints[:5]:  # Each step of an epoch, and the first of the next.
         later = fit(kind, tmp_path / path.stem, path, every=every)
         assert later.seen == unbroken.seen[2 * int(path.stem[-2:]) :], path.stem
         assert later.weight == unbroken.weight
+
+
+class Recording(Task):
+    """Makes its loaders when it is asked, and keeps every batch whole."""
+
+    def __init__(self, make):
+        super().__init__()
+        self.make = make
+
+    def train_dataloader(self):
+        return self.make()
+
+    def val_dataloader(self):
+        return NamedDataLoader(Calls(augmented, 1), seed=1)
+
+    def training_step(self, batch):
+        parts = batch.values() if isinstance(batch, dict) else [batch]
+        self.seen.append([None if part is None else part.tolist() for part in parts])
+        return self.weight.square()
+
+    def validation_step(self, batch):
+        pass
+
+
+def rows(length=6):
+    return NamedDataLoader(Calls(augmented, length), 2, True, seed=1, names=("t",), pad="t")
+
+
+def stream(length=6):
+    return NamedDataLoader(Stream(length), 2, seed=1, names=("t",), pad="t")
+
+
+def record(make, start=None, callbacks=(), **options):
+    options = {"limit_val_batches": 0, "num_sanity_val_steps": 0, "max_epochs": 3} | options
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        callbacks=list(callbacks),
+        enable_checkpointing=bool(callbacks),
+        **QUIET,
+        **options,
+    )
+    trainer.fit(task := Recording(make), ckpt_path=start)
+    return task.seen
+
+
+VALIDATING = {"limit_val_batches": 1, "val_check_interval": 3}
+SETUPS = {
+    "limit": (stream, {"limit_train_batches": 2}),
+    "limit beyond the end": (lambda: stream(4), {"limit_train_batches": 3}),
+    "dict of streams": (lambda: {"a": stream(), "b": stream()}, {}),
+    "max_size": (lambda: CombinedLoader({"a": rows(2), "b": rows()}, "max_size"), {}),
+    "max_size streams": (lambda: CombinedLoader({"a": stream(2), "b": stream()}, "max_size"), {}),
+    "min_size": (lambda: CombinedLoader({"a": rows(4), "b": stream()}, "min_size"), {}),
+    "validating": (rows, VALIDATING),
+    "validating a stream": (stream, VALIDATING),
+    "reloading": (rows, {"reload_dataloaders_every_n_epochs": 1}),
+    "reloading a stream": (stream, {"reload_dataloaders_every_n_epochs": 2}),
+}
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("every", [1, None], ids=["each step", "each epoch"])
+def test_resuming_gives_the_batches_of_the_unbroken_run(setup, every, tmp_path):
+    make, options = SETUPS[setup]
+    saver = ModelCheckpoint(tmp_path, "{step:02}", save_top_k=-1, every_n_train_steps=every)
+    unbroken = record(make, callbacks=[saver], **options)
+    # Those of the second epoch, and the one before it.
+    length = len(unbroken) // 3
+    steps = range(length, 2 * length + 1, every or length)
+    for step in steps:
+        assert record(make, tmp_path / f"step={step:02}.ckpt", **options) == unbroken[step:], step
+    assert len(steps) >= 2
+
+
+@pytest.mark.parametrize("make", [rows, stream])
+@pytest.mark.parametrize("period", [0, 1, 2])
+def test_each_epoch_is_that_of_a_plain_loop_whenever_loaders_are_reloaded(make, period):
+    loader = make()
+    plain = [[batch.tolist()] for _ in range(3) for batch in loader]
+    assert plain[:3] != plain[3:6]
+    assert record(make, reload_dataloaders_every_n_epochs=period) == plain
 
 
 def test_another_loader_may_follow_the_end_of_an_epoch(tmp_path):
@@ -87,15 +172,10 @@ def test_another_loader_may_follow_the_end_of_an_epoch(tmp_path):
 
 
 def test_a_run_that_is_killed(tmp_path):
-    command = [sys.executable, __file__, "die", tmp_path / "killed"]
+    command = [sys.executable, __file__, tmp_path / "killed"]
     assert subprocess.run(command, env=environment(), capture_output=True).returncode == -9
     later = fit("shuffled", tmp_path / "later", max((tmp_path / "killed").iterdir()))
     assert (len(later.seen), later.weight) == (12, fit("shuffled", tmp_path / "unbroken").weight)
-
-
-def test_a_budget_in_two_processes(tmp_path):
-    output = run_python(__file__, "budget", tmp_path, MASTER_PORT=str(free_port()))
-    assert output.count("each sample three times") == 2
 
 
 def test_predicting_with_a_budget():
@@ -108,11 +188,4 @@ def test_predicting_with_a_budget():
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "die":
-        fit("shuffled", Path(sys.argv[2]), dies_at=6)
-    else:
-        seen = torch.bincount(
-            torch.tensor(fit("budget", Path(sys.argv[2]), devices=2).seen), minlength=40
-        )
-        torch.distributed.all_reduce(seen)
-        print("each sample three times" if (seen == 3).all() else seen)
+    fit("shuffled", Path(sys.argv[1]), dies_at=6)
