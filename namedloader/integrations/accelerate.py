@@ -5,20 +5,30 @@ from __future__ import annotations
 import inspect
 import sys
 import warnings
+import weakref
+from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
     IterableDataset,
+    RandomSampler,
     default_collate,
     default_convert,
 )
 
+from .._torch_private import index_sampler
+from ..inspection import layers_of
 from ..loader import NamedDataLoader
+from ..resume.accessors import GLOBALS
+from ..resume.generators import preserving_globals
 
 _ORDER = ("self", "dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
 _COPIED = [name for name in inspect.signature(DataLoader.__init__).parameters if name not in _ORDER]
+_RUN = ("seed", "max_skipped", "worker_method", "device")
 _TORCHDATA = "torchdata.stateful_dataloader.stateful_dataloader"
 
 
@@ -43,8 +53,98 @@ def upgrade(loader: DataLoader[Any], **options: Any) -> Any:
         return loader
     upgraded = vars(loader)["base_dataloader"] = _upgraded(base, options)
     if upgraded is not base:
-        vars(loader)["dl_state_dict"] = upgraded.state_dict()  # What its own state_dict() returns.
+        _Adapter(loader).install()
     return loader
+
+
+class _Adapter:
+    """Stands in for the methods by which a prepared loader keeps its state and its epoch.
+
+    Accelerate would take a state before every batch, and edit it as if it were torchdata's.
+    """
+
+    def __init__(self, prepared: Any) -> None:
+        # A cycle would keep persistent workers running until the next collection.
+        self._prepared = weakref.ref(prepared)
+        self._base: NamedDataLoader[object] = prepared.base_dataloader
+        self._is_beginning = False
+        self._began_at: int | None = None  # Accelerate's count of epochs at the last `iter()`.
+        self._globals: dict[str, object] = {}
+        self._shuffled: tuple[int, torch.Tensor] | None = None  # An epoch, and its generator state.
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_prepared": self._prepared()}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _prepared=weakref.ref(state["_prepared"]))
+
+    @property
+    def prepared(self) -> Any:
+        return self._prepared()
+
+    def install(self) -> None:
+        prepared = self.prepared
+        vars(prepared).update(state_dict=self.state_dict, _update_state_dict=self.note_globals)
+        # The wrapper that only skips a stream's batches counts no epochs, and reads no batch ahead.
+        if "iteration" in vars(prepared):
+            vars(self._base)["_is_read_ahead"] = True
+            vars(prepared).update(
+                begin=self.begin, set_epoch=self.set_epoch, load_state_dict=self.load_state_dict
+            )
+            if prepared.iteration:
+                self._pass_on(prepared.iteration)
+
+    def note_globals(self) -> None:
+        """Called before each batch is read, which may draw from the global generators."""
+        if not self._base.num_workers and vars(self._base)["seed"] is None:
+            self._globals = GLOBALS.peek(GLOBALS)
+
+    def state_dict(self) -> dict[str, Any]:
+        prepared = self.prepared
+        if "iteration" not in vars(prepared):
+            return self._base.state_dict()
+        is_over = prepared.end_of_dataloader
+        with preserving_globals():
+            GLOBALS.write({} if is_over else GLOBALS.changed_since(self._globals))
+            state = self._base._state_at("now" if is_over else "before the last batch")
+        # Accelerate counts an epoch only when the loop comes back after its last batch.
+        is_uncounted = is_over and prepared.iteration == self._began_at
+        return state | {"iteration": prepared.iteration + is_uncounted}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._base.load_state_dict(state_dict)
+        # Accelerate gives this number to the sampler, which would go back to epoch 0.
+        self.prepared.iteration = state_dict.get("iteration", self.prepared.iteration)
+        self._began_at = None
+
+    def begin(self) -> None:
+        type(self.prepared).begin(self.prepared)
+        self._is_beginning, self._began_at = True, self.prepared.iteration
+
+    def set_epoch(self, epoch: int) -> None:
+        """Each `iter()` calls this too, after `begin`. That number stands still if a loop is left
+        early, so only the program's own is passed on."""
+        is_own, self._is_beginning = not self._is_beginning, False
+        type(self.prepared).set_epoch(self.prepared, epoch)
+        if is_own:
+            self._pass_on(int(epoch))
+
+    def _pass_on(self, epoch: int) -> None:
+        self._base.set_epoch(epoch)
+        sampler = layers_of(index_sampler(self._base))[-1]
+        generator = vars(self.prepared).get("synchronized_generator")
+        is_seeded = vars(self._base)["seed"] is not None and self._base.generator is None
+        if is_seeded and type(sampler) is RandomSampler and generator is not None:
+            self._wind(sampler, generator, epoch)
+
+    def _wind(self, sampler: RandomSampler, generator: torch.Generator, epoch: int) -> None:
+        """In several processes, Accelerate shuffles every epoch from one generator of its own."""
+        if self._shuffled is None or self._shuffled[0] > epoch:
+            self._shuffled = 0, generator.manual_seed(generator.initial_seed()).get_state()
+        generator.set_state(self._shuffled[1])
+        for _ in range(self._shuffled[0], epoch):
+            deque(sampler, maxlen=0)
+        self._shuffled = epoch, generator.get_state()
 
 
 def _warn_of(reason: str) -> None:
@@ -74,7 +174,21 @@ def _upgraded(loader: DataLoader[Any], options: dict[str, Any]) -> Any:
         arguments["sampler"] = sampler
     else:
         arguments["batch_sampler"] = loader.batch_sampler
-    return NamedDataLoader(loader.dataset, **arguments | options)
+    upgraded = NamedDataLoader(loader.dataset, **arguments | options)
+    if options.get("seed") is not None:
+        vars(upgraded)["_whole_order"] = _unskipped(index_sampler(upgraded))
+    return upgraded
+
+
+def _unskipped(sampler: Any) -> tuple[object, int] | None:
+    """The sampler behind those of `skip_first_batches`, and how many batches they leave out."""
+    skipping = getattr(sys.modules.get("accelerate.data_loader"), "SkipBatchSampler", None)
+    if type(sampler) is not skipping:
+        return None
+    count = 0
+    while type(sampler) is skipping:
+        sampler, count = sampler.batch_sampler, count + sampler.skip_batches
+    return sampler, count
 
 
 class TrainerMixin:
@@ -84,8 +198,12 @@ class TrainerMixin:
     def get_train_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         return upgrade(super().get_train_dataloader(*args, **kwargs))  # type: ignore[misc]
 
-    def get_resumed_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        return upgrade(super().get_resumed_dataloader(*args, **kwargs))  # type: ignore[misc]
+    def get_resumed_dataloader(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        resumed = super().get_resumed_dataloader(dataloader, *args, **kwargs)  # type: ignore[misc]
+        before, after = (getattr(each, "base_dataloader", each) for each in (dataloader, resumed))
+        # Skipping makes a stock loader, which has lost the options of the one that it resumes.
+        is_lost = isinstance(before, NamedDataLoader) and not isinstance(after, NamedDataLoader)
+        return upgrade(resumed, **{name: getattr(before, name) for name in _RUN if is_lost})
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         return upgrade(super().get_eval_dataloader(*args, **kwargs))  # type: ignore[misc]
