@@ -254,6 +254,17 @@ def seed_shared_by_ranks(generator: torch.Generator | None, group: object) -> in
     return int(dataloader._share_dist_seed(generator, group))
 
 
+def separate_gloo_group(group: Any) -> Any:
+    """A gloo group of the same ranks, with the same timeout. Unlike `new_group`, it needs no call
+    on the ranks outside `group`, and changes the name of no later group."""
+    c10d: Any = torch.distributed.distributed_c10d
+    store = c10d._get_process_group_store(group)
+    number = store.add(f"namedloader/{group.rank()}", 1)
+    timeout = group._get_backend(group._device_types[0]).options._timeout
+    own = c10d.PrefixStore(f"namedloader/group {number}/", store)
+    return c10d.ProcessGroupGloo(own, group.rank(), group.size(), timeout)
+
+
 # ---- loaders and their iterators ----
 
 

@@ -10,7 +10,6 @@ from typing import Protocol, TypeGuard
 
 import numpy as np
 import torch
-from torch.utils import data
 
 Generator = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
 
@@ -18,7 +17,6 @@ Generator = torch.Generator | random.Random | np.random.Generator | np.random.Ra
 _DEEPEST = 5
 _LARGEST_CONTAINER = 64
 _MOST_OBJECTS = 2000
-_WRAPPERS = (data.Subset, data.ConcatDataset, data.ChainDataset, data.StackDataset)
 _OPAQUE = (type, types.ModuleType, types.FunctionType, torch.Tensor)
 
 
@@ -94,19 +92,3 @@ def layers_of(sampler: object) -> list[object]:
         if not inner or any(inner[0] is layer for layer in layers):
             return layers
         layers.append(inner[0])
-
-
-def set_epoch_of(source: object, epoch: int) -> None:
-    """Call `set_epoch` on a sampler or dataset, or else on those that it wraps."""
-    if has_method(source, "set_epoch"):
-        source.set_epoch(epoch)  # type: ignore[attr-defined]
-        return
-    wrapped = layers_of(source)[1:2]
-    if issubclass(type(source), _WRAPPERS):
-        held = attributes_of(source)
-        parts = held.get("datasets", [held.get("dataset")])
-        parts = list(parts.values()) if isinstance(parts, dict) else parts
-        # A ChainDataset may hold a generator of datasets, which looking would use up.
-        wrapped = list(parts) if isinstance(parts, (list, tuple)) else []
-    for part in wrapped:
-        set_epoch_of(part, epoch)

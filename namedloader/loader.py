@@ -12,23 +12,26 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch.utils.data import Dataset
 
-from ._torch_private import HookedLoader, index_sampler
+from ._torch_private import HookedLoader, index_sampler, never_traced
 from .collate.budget import Budget
 from .collate.collator import DEFAULTS, CollateFunction, chosen_collate_fn
 from .collate.options import ConcatOption, PadOption
 from .device import targets
-from .inspection import set_epoch_of
 from .integrations import lightning
 from .order.base import Order
 from .order.budget import batch_by_size
 from .order.kinds import order_for
+from .order.share import require_undivided
+from .ranks import RanksOption, Uneven, validated_ranks
 from .read.recipe import require_fit_for_threads
 from .resume.position import SourcePosition
 from .run.checkpoint import Moment, load_state, saved_state
 from .run.history import History
 from .run.iterator import LoaderIterator
+from .run.remake import remade_batch
 from .run.stats import Stats
 from .settings import RunOptions, Settings, WorkerMethod
+from .wrappers import set_epoch_of
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -56,6 +59,11 @@ class NamedDataLoader(HookedLoader[T]):
     :param max_skipped: how many samples of an epoch may raise, be ``None`` or fail a
         :class:`Check`. They are left out of their batch.
     :param worker_method: ``"process"``, or ``"thread"`` for a map-style dataset.
+    :param ranks: divides each epoch among the ranks of a distributed run. ``"auto"`` is the default
+        process group; or give a group, a one-dimensional ``DeviceMesh``, or ``(rank, count)``.
+    :param uneven: if the batches do not divide evenly: ``"pad"`` with filler, ``"drop"`` the last
+        step, or ``"keep"`` it on the ranks that have a batch.
+    :param index: the key of an extra field with each row's dataset index, and -1 for filler.
     """
 
     __module__ = "namedloader"
@@ -91,11 +99,14 @@ class NamedDataLoader(HookedLoader[T]):
         seed: int | None = None,
         max_skipped: int = 0,
         worker_method: WorkerMethod = "process",
+        ranks: RanksOption = None,
+        uneven: Uneven = "pad",
+        index: str | None = None,
     ) -> None:
         collation = dict(
             zip(DEFAULTS, (batch_dim, names, pad, concat, check, as_list), strict=True)
         )
-        given = RunOptions(seed, max_skipped, worker_method, budget)
+        given = RunOptions(seed, max_skipped, worker_method, budget, ranks, uneven, index)
         options = _validated(given, dataset)
         batched = batch_size is not None or batch_sampler is not None or budget is not None
         super().__init__(
@@ -118,7 +129,9 @@ class NamedDataLoader(HookedLoader[T]):
             in_order=in_order,
         )
         if budget is not None:
-            batch_by_size(self, budget, batch_sampler)
+            batch_by_size(self, budget, batch_sampler, ranks is not None)
+        if ranks is not None:
+            require_undivided(index_sampler(self))
         # Lightning rebuilds a loader from the attributes that are named after its arguments.
         self.batch_dim, self.names, self.check = batch_dim, names, check
         self.pad, self.concat, self.device = pad, concat, device
@@ -135,12 +148,17 @@ class NamedDataLoader(HookedLoader[T]):
                 "Make a new loader, or set collate_fn to a NamedCollate."
             )
         is_option = is_ready and name in _READ_ONCE and not _is_subclass_own(type(self), name)
-        if is_option and value is not (old := getattr(self, name)) and value != old:
+        if is_option and not _is_same(value, vars(self).get(name)):
             text = f"{name} cannot be set after {type(self).__name__} is initialized."
             if name in ("seed", "max_skipped"):
                 raise ValueError(f"{text} Make a new loader.")
             warnings.warn(f"{text} The loader goes on as it was made.", stacklevel=2)
         super().__setattr__(name, value)
+
+    @never_traced
+    def __iter__(self) -> Any:
+        iterator: object = super().__iter__()
+        return iterator.for_loop() if isinstance(iterator, LoaderIterator) else iterator
 
     def __len__(self) -> int:
         return self.__order().length(super().__len__)
@@ -167,13 +185,18 @@ class NamedDataLoader(HookedLoader[T]):
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next ``iter()`` this epoch, and tell a sampler or dataset with the method."""
-        if not isinstance(epoch, numbers.Integral) or isinstance(epoch, bool):
-            raise TypeError(f"set_epoch() takes an integer, not {epoch!r}.")
-        if not 0 <= epoch < 2**39:
-            raise ValueError(f"set_epoch() takes an epoch's number, from 0 on, not {epoch}.")
+        epoch = _count("set_epoch", "epoch", epoch)
         for source in (index_sampler(self), self.dataset):
-            set_epoch_of(source, int(epoch))
-        self.__run.request_epoch(int(epoch), self.__order().sampler_epochs(SourcePosition()))
+            set_epoch_of(source, epoch)
+        self.__run.request_epoch(epoch, self.__order().sampler_epochs(SourcePosition()))
+
+    def batch_at(self, step: int, epoch: int = 0) -> Any:
+        """Make this rank's batch of that step again, without disturbing a loop. Needs ``seed=``."""
+        settings = Settings.of(self, self.__options)
+        settings.choose_devices(self, self.target_device)
+        return remade_batch(
+            settings, _count("batch_at", "step", step), _count("batch_at", "epoch", epoch)
+        )
 
     def stats(self) -> Stats:
         """Return where the time of the present or last epoch went, and what was skipped."""
@@ -192,6 +215,20 @@ class NamedDataLoader(HookedLoader[T]):
         return LoaderIterator(self, settings, self.__run)
 
 
+def _is_same(new: object, old: object) -> bool:
+    return new is old or (
+        isinstance(new, (int, str)) and isinstance(old, (int, str)) and new == old
+    )
+
+
+def _count(method: str, name: str, value: object) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{method}() takes an integer for the {name}, not {value!r}.")
+    if not 0 <= int(value) < 2**39:
+        raise ValueError(f"{method}() takes the number of the {name}, from 0 on, not {value}.")
+    return int(value)
+
+
 def _is_subclass_own(cls: type, name: str) -> bool:
     """Whether a subclass has its own use for an option's name, as a member or in a method."""
     for base in cls.__mro__:
@@ -204,7 +241,7 @@ def _is_subclass_own(cls: type, name: str) -> bool:
 
 
 def _validated(options: RunOptions, dataset: object) -> RunOptions:
-    seed, max_skipped, method, budget = options
+    seed, max_skipped, method, budget, ranks, uneven, index = options
     if seed is not None and not isinstance(seed, numbers.Integral):
         raise TypeError(f"seed= takes an integer, not {seed!r}.")
     if not isinstance(max_skipped, numbers.Integral) or max_skipped < 0:
@@ -220,4 +257,14 @@ def _validated(options: RunOptions, dataset: object) -> RunOptions:
         )
     if method == "thread":
         require_fit_for_threads(dataset)
-    return RunOptions(None if seed is None else int(seed), int(max_skipped), method, budget)
+    if uneven not in ("pad", "drop", "keep"):
+        raise ValueError(f"uneven= is 'pad', 'drop' or 'keep', not {uneven!r}.")
+    if uneven != "pad" and ranks is None:
+        raise ValueError("uneven= is about the division that ranks= makes. Pass ranks='auto' too.")
+    if index is not None and not isinstance(index, str):
+        raise TypeError(f"index= takes the key of a new field, as in index='id', not {index!r}.")
+    return options._replace(
+        seed=None if seed is None else int(seed),
+        max_skipped=int(max_skipped),
+        ranks=validated_ranks(ranks),
+    )

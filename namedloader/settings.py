@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 from torch import distributed
@@ -15,8 +14,12 @@ from torch.utils.data import DataLoader
 from ._torch_private import index_sampler
 from .collate.budget import Budget
 from .device import targets
+from .ranks import Ranks, RanksOption, Uneven, resolved
 from .read.recipe import Recipe
 from .resume.generators import derived
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 WorkerMethod = Literal["process", "thread"]
 
@@ -28,27 +31,9 @@ class RunOptions(NamedTuple):
     max_skipped: int = 0
     worker_method: WorkerMethod = "process"
     budget: Budget | None = None
-
-
-class Ranks(NamedTuple):
-    """A process's place among those of a distributed run."""
-
-    rank: int
-    world_size: int
-
-
-def process_group() -> Ranks:
-    if distributed.is_available() and distributed.is_initialized():
-        return Ranks(distributed.get_rank(), distributed.get_world_size())
-    return Ranks(0, 1)
-
-
-def ranks() -> Ranks:
-    """The process group's, or before there is one the launcher's."""
-    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    group = process_group()
-    is_launched = group.world_size == 1 and rank.isdigit() and size.isdigit()
-    return Ranks(int(rank), int(size)) if is_launched else group
+    ranks: RanksOption = None
+    uneven: Uneven = "pad"
+    index: str | None = None  # type: ignore[assignment]
 
 
 @dataclasses.dataclass
@@ -65,7 +50,8 @@ class Settings:
     is_persistent: bool
     timeout: float
     context: Any  # A multiprocessing context, or the module.
-    ranks: Ranks
+    ranks: Ranks  # Those that divide the data, or without `ranks=` all.
+    group: ProcessGroup | None  # Of those ranks, with `ranks=`.
     first_task: int = 0  # Each epoch leaves out the tasks before this one.
     target: torch.device | None = None
     pins_for: torch.device | None = None
@@ -74,19 +60,27 @@ class Settings:
     def of(cls, loader: DataLoader[Any], options: RunOptions) -> Settings:
         # A framework's sampler that only leaves out another's first batches is seen through.
         sampler, first_task = vars(loader).get("_whole_order") or (index_sampler(loader), 0)
+        fills = options.ranks is not None and options.uneven == "pad"
+        recipe = Recipe.of(loader, options.budget, options.max_skipped > 0, fills, options.index)
+        ranks, group = resolved(options.ranks)
+        is_dealt = options.ranks is not None and not recipe.divides_itself
+        if is_dealt and options.seed is None and options.worker_method == "process":
+            options = options._replace(seed=0)
         return cls(
-            recipe=Recipe.of(loader, options.budget, options.max_skipped > 0),
+            recipe=recipe,
             options=options,
             sampler=sampler,
             generator=loader.generator,
             num_workers=loader.num_workers,
             # A program may raise num_workers from 0, which leaves prefetch_factor unset.
             window=loader.num_workers * (loader.prefetch_factor or 2),
-            in_order=loader.in_order,
+            # One rank's state can stand for all only if each takes its steps in order.
+            in_order=loader.in_order or is_dealt,
             is_persistent=loader.persistent_workers,
             timeout=loader.timeout,
             context=loader.multiprocessing_context or torch.multiprocessing,
-            ranks=ranks(),
+            ranks=ranks,
+            group=group,
             first_task=first_task,
         )
 
@@ -109,7 +103,18 @@ class Settings:
     def seed_of(self, epoch: int) -> int | None:
         """With `seed=`: what the seeds of this epoch's batches are derived from."""
         seed = self.options.seed
-        return None if seed is None else derived(seed, epoch, self.ranks.rank)
+        # Where the loader deals the batches out, their numbers tell the ranks' apart.
+        is_dealt = self.divides and not self.recipe.divides_itself
+        return None if seed is None else derived(seed, epoch, 0 if is_dealt else self.ranks.rank)
+
+    @property
+    def divides(self) -> bool:
+        return self.options.ranks is not None
+
+    @property
+    def order_seed(self) -> int | None:
+        """All ranks need one order, even with threads, which cannot seed their batches."""
+        return 0 if self.divides and self.options.seed is None else self.options.seed
 
     @functools.cached_property
     def pipe_group(self) -> object:

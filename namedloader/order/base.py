@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+from collections import deque
 from collections.abc import Callable, Sequence, Sized
 
 from torch.utils.data import DistributedSampler
@@ -10,7 +12,8 @@ from torch.utils.data import DistributedSampler
 from ..inspection import layers_of
 from ..resume.accessors import Readings, Role, SettableEpoch, StateAccessors, generator_accessor
 from ..resume.generators import SavedGlobalRng, derived
-from ..resume.position import Fingerprint, Position, Resumption, SourcePosition, Task
+from ..resume.position import BatchSizes, Fingerprint, Position, Resumption, SourcePosition, Task
+from ..resume.stored import key_of_rank
 from ..settings import Settings
 
 
@@ -28,6 +31,11 @@ class Order:
 
     :param warn: takes a key under which the warning is shown once, and its text.
     """
+
+    batch_sizes: BatchSizes = ()
+    # Where the ranks may fail to agree on the order: a digest of their first step, once drawn.
+    first_step_crc: int | None = None
+    may_differ_between_ranks = False
 
     def __init__(
         self, settings: Settings, saved_rng: SavedGlobalRng, warn: Callable[[str, str], None]
@@ -49,6 +57,10 @@ class Order:
     def next_task(self) -> Task | None:
         raise NotImplementedError
 
+    def skip(self, steps: int) -> None:
+        """Pass over this many tasks."""
+        deque(itertools.islice(iter(self.next_task, None), steps), maxlen=0)
+
     def snapshot(self) -> SourcePosition:
         """The position after the last task."""
         raise NotImplementedError
@@ -67,7 +79,8 @@ class Order:
             "budget": None if options.budget is None else options.budget.total,
             "seed": options.seed,
         }
-        return Fingerprint(always, {"number of replicas": int(shares[0]) if shares else 1})
+        within: dict[str, object] = {"number of replicas": int(shares[0]) if shares else 1}
+        return Fingerprint(always, within, key_of_rank(self._settings.ranks.rank))
 
     def length(self, stock_length: Callable[[], int]) -> int:
         """What `len(loader)` gives."""
@@ -114,3 +127,17 @@ class Order:
         """What the program has given to `set_epoch`. An epoch that iterating changes is not it."""
         names = [name for name, each in self.accessors.items() if isinstance(each, SettableEpoch)]
         return self.accessors.read(name for name in names if name not in position.carried)
+
+
+class IndexOrder(Order):
+    """An order over a map-style dataset, whose tasks hold indices."""
+
+    def fingerprint(self) -> Fingerprint:
+        always, within, key = super().fingerprint()
+        length = length_of(self._settings.recipe.dataset)
+        dataset = {"kind of dataset": "map-style", "dataset length": length}
+        return Fingerprint(dataset | always, {"order": "a sampler's"} | within, key)
+
+    def count_left(self, position: Position) -> int | None:
+        length = length_of(self._settings.sampler)
+        return None if length is None else length - position.order.taken - len(position.ahead)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections import deque
 from collections.abc import Iterable, Iterator, Sized
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,12 +13,11 @@ from torch.utils import data
 
 from ..collate.budget import Budget, Sizing, shuffled
 from ..collate.collator import collator_behind
-from ..inspection import attributes_of, layers_of
-from ..resume.accessors import GLOBALS, accessors_of
-from ..settings import process_group
+from ..inspection import layers_of
+from ..ranks import process_group
+from ..resume.accessors import undisturbed
 from ..tensor.arrays import Array
-
-T = TypeVar("T")
+from ..wrappers import detached_sampler
 
 
 class BudgetBatches(data.BatchSampler):
@@ -32,6 +30,8 @@ class BudgetBatches(data.BatchSampler):
     that. So it is the loader that gives this one its budget, through `bind`.
     """
 
+    _is_dealt = False  # By `ranks=`, whose batches must not depend on the number of ranks.
+
     def __init__(
         self, sampler: Iterable[int], batch_size: None = None, drop_last: bool = False
     ) -> None:
@@ -39,7 +39,8 @@ class BudgetBatches(data.BatchSampler):
         self.batch_size = batch_size  # type: ignore[assignment]
         self._lengths: dict[int, int] = {}  # By the number of ranks.
 
-    def bind(self, budget: Budget, sizing: Sizing, dataset: object) -> None:
+    def bind(self, budget: Budget, sizing: Sizing, dataset: object, is_dealt: bool) -> None:
+        self._is_dealt = is_dealt
         if budget.sizes is None:
             raise ValueError(
                 "for a map-style dataset, Budget needs sizes=, with one size for each sample."
@@ -63,13 +64,8 @@ class BudgetBatches(data.BatchSampler):
         ranks = self._ranks()
         if ranks not in self._lengths:
             # Counting must not change what the sampler, or anything else, draws later.
-            accessors = accessors_of(sampler, lambda part: isinstance(part, data.Dataset))
-            accessors.update(GLOBALS)
-            before = accessors.peek(accessors)
-            try:
-                indices = self._indices(_detached(sampler), in_any_order=True)
-            finally:
-                accessors.write(accessors.changed_since(before))
+            with undisturbed(sampler):
+                indices = self._indices(detached_sampler(sampler), in_any_order=True)
             self._lengths[ranks] = len(self._planned(indices)[2])
         return self._lengths[ranks]
 
@@ -86,7 +82,7 @@ class BudgetBatches(data.BatchSampler):
         # Without a DistributedSampler, a framework may yet deal the batches out.
         if isinstance(self.sampler, data.DistributedSampler):
             return self.sampler.num_replicas
-        return process_group().world_size
+        return 1 if self._is_dealt else process_group().world_size
 
     def _indices(self, sampler: Any, in_any_order: bool = False) -> Array:
         """Those of all ranks."""
@@ -128,30 +124,9 @@ class BudgetBatches(data.BatchSampler):
 _PICKING = (data.RandomSampler, data.WeightedRandomSampler)
 
 
-def _detached(sampler: T) -> T:
-    """A copy with containers of its own, since a sampler may shuffle or empty those in place."""
-    clone = copy.copy(sampler)
-    for key, value in attributes_of(clone).items():
-        if type(value) in (list, dict, set, deque, np.ndarray):
-            vars(clone)[key] = _with_own_lists(value)
-        elif type(value) is torch.Tensor:
-            vars(clone)[key] = value.clone()
-        elif issubclass(type(value), data.Sampler) and value is not sampler:
-            vars(clone)[key] = _detached(value)
-    return clone
-
-
-def _with_own_lists(container: T) -> T:
-    """Buckets are lists within a list or a dict, and are shuffled in place as well."""
-    clone: Any = copy.copy(container)
-    if type(clone) in (list, dict):
-        for key, part in list(clone.items() if type(clone) is dict else enumerate(clone)):
-            if type(part) in (list, np.ndarray):
-                clone[key] = copy.copy(part)
-    return clone  # type: ignore[no-any-return]
-
-
-def batch_by_size(loader: data.DataLoader[Any], budget: Budget, batch_sampler: object) -> None:
+def batch_by_size(
+    loader: data.DataLoader[Any], budget: Budget, batch_sampler: object, is_dealt: bool
+) -> None:
     """Put the budget in the place of a new loader's `batch_size`."""
     ours = [layer for layer in layers_of(batch_sampler) if isinstance(layer, BudgetBatches)]
     is_foreign = batch_sampler is not None and not ours
@@ -165,4 +140,6 @@ def batch_by_size(loader: data.DataLoader[Any], budget: Budget, batch_sampler: o
     if not ours:
         ours = [BudgetBatches(loader.sampler)]
         vars(loader).update(batch_size=None, batch_sampler=ours[0])
-    ours[0].bind(budget, Sizing(budget, collator_behind(loader.collate_fn)), loader.dataset)
+    ours[0].bind(
+        budget, Sizing(budget, collator_behind(loader.collate_fn)), loader.dataset, is_dealt
+    )

@@ -7,11 +7,18 @@ from collections.abc import Callable
 from ..resume.generators import SavedGlobalRng
 from ..settings import Settings
 from .base import Order
+from .permutation import PermutationOrder, is_plain
 from .sampler import SamplerOrder
+from .share import SamplerShare
 from .stream import StreamOrder
 
 
 def order_for(
     settings: Settings, saved_rng: SavedGlobalRng, warn: Callable[[str, str], None]
 ) -> Order:
-    return (StreamOrder if settings.recipe.is_stream else SamplerOrder)(settings, saved_rng, warn)
+    kind: type[Order] = SamplerOrder
+    if settings.recipe.is_stream:
+        kind = StreamOrder
+    elif settings.divides:
+        kind = PermutationOrder if is_plain(settings.sampler) else SamplerShare
+    return kind(settings, saved_rng, warn)

@@ -6,20 +6,21 @@ import contextlib
 import functools
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 
 from torch.utils import data
 
-from ..inspection import layers_of, set_epoch_of
+from ..inspection import layers_of
 from ..resume import version_1
 from ..resume.accessors import GLOBALS, Role, StateAccessors, accessors_of
 from ..resume.cursor import SourceCursor
 from ..resume.digests import Digest, crc_of_items
 from ..resume.generators import derived, preserving_globals, seeded
-from ..resume.position import Fingerprint, Position, Resumption, SourcePosition, Task
+from ..resume.position import Position, Resumption, SourcePosition, Task
 from ..resume.replay import Chunk, Source
-from .base import Order, length_of
+from ..wrappers import set_epoch_of
+from .base import IndexOrder
 
 # These draw from no global generator but torch's, and from that only for their first index.
 _KNOWN = {
@@ -34,7 +35,7 @@ _KNOWN = {
 }
 
 
-class SamplerOrder(Order):
+class SamplerOrder(IndexOrder):
     """Each task holds the sampler's next indices. To go back, the sampler is replayed."""
 
     @functools.cached_property
@@ -47,23 +48,26 @@ class SamplerOrder(Order):
         self._cursor.note_opening_state()
 
     def _set_up(self, position: Position) -> None:
-        sampler, seed = self._settings.sampler, self._settings.options.seed
+        sampler, seed = self._settings.sampler, self._settings.order_seed
         epoch = position.seeds.epoch
         self._order_seed = None if seed is None else derived(seed, epoch, "order")
         self._batch_seed = self._settings.seed_of(epoch)
         self._opens_late = type(sampler) is data.BatchSampler or seed is not None
         iterable: Iterable[object] = sampler
-        cut = _one
+        cut: Callable[[Iterator[object], int], Chunk] = _one
         if type(sampler) is data.BatchSampler:
             # We do its work, and so see the state and the end of the sampler that it wraps.
             iterable = sampler.sampler
-            cut = functools.partial(_several, sampler.batch_size, sampler.drop_last)
+            cut = self._cut_batches(sampler)
         digested = _counted if type(iterable) is data.SequentialSampler else _digested
         seeding = functools.partial(_seeding, self._order_seed, self._is_known)
         self._source = Source(iterable, "sampler", self.accessors, cut, digested, seeding)
         self._cursor = SourceCursor(self._source, position.order, self._warn)
         self._can_rewind = not isinstance(iterable, Iterator)
         self._failed_at: int | None = None
+
+    def _cut_batches(self, batching: data.BatchSampler) -> Callable[[Iterator[object], int], Chunk]:
+        return functools.partial(several, batching.batch_size, batching.drop_last)
 
     def restore(self, resumption: Resumption) -> None:
         position, readings = resumption.position, dict(resumption.position.readings or {})
@@ -101,6 +105,9 @@ class SamplerOrder(Order):
             self._cursor.open()
 
     def next_task(self) -> Task | None:
+        return self._next_of_sampler()
+
+    def _next_of_sampler(self) -> Task | None:
         number = self._cursor.position.taken
         try:
             if (number and self._is_known) or (self._order_seed is None and not self._saved_rng):
@@ -116,7 +123,7 @@ class SamplerOrder(Order):
                 raise
             # It has come again after a rewind, so it is the sampler's own, and has been raised.
             self._can_rewind = False
-            return self.next_task()
+            return self._next_of_sampler()
         self._cursor.note_state()
         seed = None if self._batch_seed is None else derived(self._batch_seed, number)
         return Task(number, indices, seed)
@@ -132,36 +139,25 @@ class SamplerOrder(Order):
         with preserving_globals():
             self._cursor.restore(lambda digest, indices: None)
 
-    def fingerprint(self) -> Fingerprint:
-        always, within = super().fingerprint()
-        length = length_of(self._settings.recipe.dataset)
-        return Fingerprint(
-            {"kind of dataset": "map-style", "dataset length": length} | always, within
-        )
-
-    def count_left(self, position: Position) -> int | None:
-        length = length_of(self._settings.sampler)
-        return None if length is None else length - position.order.taken - len(position.ahead)
-
     def _found_accessors(self) -> StateAccessors:
         settings = self._settings
         # A sampler's dataset is not searched, since reading samples may change it.
         accessors = accessors_of(
             settings.sampler, lambda part: part is settings.recipe.dataset, is_known=self._is_known
         )
-        if settings.options.seed is None:
+        if settings.order_seed is None:
             accessors.update({"torch": GLOBALS["torch"]} if self._is_known else GLOBALS)
         return accessors
 
 
-def _one(iterator: Iterator[object]) -> Chunk:
+def _one(iterator: Iterator[object], number: int) -> Chunk:
     for indices in iterator:
         # A batch sampler may fill the same list again.
         return Chunk([indices.copy() if type(indices) is list else indices], False)
     return Chunk([], True)
 
 
-def _several(size: int, drop_last: bool, iterator: Iterator[object]) -> Chunk:
+def several(size: int, drop_last: bool, iterator: Iterator[object], number: int) -> Chunk:
     indices = list(itertools.islice(iterator, size))
     is_short = len(indices) < size
     return Chunk([indices] if indices and not (is_short and drop_last) else [], is_short)

@@ -38,7 +38,7 @@ class StreamOrder(Order):
         self._taken = snapshot.taken
 
     def fingerprint(self) -> Fingerprint:
-        settings, (always, within) = self._settings, super().fingerprint()
+        settings, (always, within, key) = self._settings, super().fingerprint()
         sizing = settings.recipe.sizing
         return Fingerprint(
             {"kind of dataset": "stream"} | always,
@@ -48,6 +48,7 @@ class StreamOrder(Order):
                 "number of ranks, each of which reads its own stream,": settings.ranks.world_size,
                 "budget's window": None if sizing is None else sizing.window,
             },
+            key,
         )
 
     def length(self, stock_length: Callable[[], int]) -> int:

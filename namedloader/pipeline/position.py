@@ -17,7 +17,9 @@ class Position:
 
     def __new__(cls, *fields: Any) -> Any:
         seeds, phase, order, _, ahead, readers, turn, batches, skipped, readings = fields
-        found = position.Position(seeds, phase, order, ahead, readers, batches, skipped, readings)
+        found = position.Position(
+            seeds, phase, order, ahead, readers, batches, skipped, (), readings
+        )
         return version_1.converted(found, turn)
 
 

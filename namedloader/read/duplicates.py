@@ -37,18 +37,25 @@ class StreamWatch(Watch):
     """Compares the first samples of a stream."""
 
     def __init__(self) -> None:
-        self._seen: list[int] = []
+        self._seen: list[int | None] = []
 
     def after(self, samples: Sequence[object], has_ended: bool) -> Fingerprints | None:
-        try:
-            self._seen += map(_fingerprint, samples[: _COMPARED_SAMPLES - len(self._seen)])
-        except Exception:  # What we cannot read, we cannot judge.
+        self._seen += map(fingerprint_of, samples[: _COMPARED_SAMPLES - len(self._seen)])
+        if None in self._seen:
             self.is_done = True
             return None
         self.is_done = has_ended or len(self._seen) == _COMPARED_SAMPLES
         # Shards of a constant stream look alike, however well they are cut.
         is_telling = self.is_done and len(set(self._seen)) > 1
         return {_STREAM: hash(tuple(self._seen))} if is_telling else None
+
+
+def fingerprint_of(value: object) -> int | None:
+    """None if it cannot be read, and so cannot be judged."""
+    try:
+        return _fingerprint(value)
+    except Exception:
+        return None
 
 
 def _fingerprint(sample: object) -> int:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 from time import perf_counter
 
+import numpy as np
 import torch
 from torch.utils.data import IterDataPipe, get_worker_info, graph_settings
 
-from ..collate.collator import collate_for_loader
+from ..collate.collator import collate_for_loader, specs_of
 from ..collate.context import Allocator, CollateContext, Destination
+from ..collate.index import FILLER, index_array, lists_samples, with_index
 from ..errors import add_note
 from ..inspection import is_stateful
 from ..resume.generators import SavedGlobalRng
@@ -102,11 +104,13 @@ class Fetcher:
         self._status[PLACE] = COLLATING
         if read.error is None:
             self._collate(task, read, delivery)
+        if delivery.outcome == "nothing" and self._recipe.fills:
+            self._fill(task, delivery)
         if read.error is not None:
             delivery.fail(read.error)
             if isinstance(read.error, StopIteration):
                 self.warn("StopIteration", _early_end(read.error))
-        delivery.slowest, delivery.skipped = read.slowest, read.skipped
+        delivery.slowest, delivery.skipped = read.slowest, None if task.is_filler else read.skipped
         delivery.read_seconds, delivery.collate_seconds = read_at - began, perf_counter() - read_at
 
     def _collate(self, task: Task, read: Read, delivery: Delivery) -> None:
@@ -120,6 +124,8 @@ class Fetcher:
                 else:
                     context.indices = self._reader.dataset_indices(read)
                     delivery.batch = collate_for_loader(recipe.collator, samples, context)
+                if recipe.index_key is not None and not failed:
+                    delivery.batch = self._indexed(delivery.batch, recipe.index_key, task, read)
             except Exception as error:
                 if not failed:  # Otherwise a sample that is about to be left out may be to blame.
                     if task.indices is not None and vars(error).get("index") is None:
@@ -130,6 +136,28 @@ class Fetcher:
             delivery.batch = None
             read.skip(failed)
         delivery.outcome = "nothing"
+
+    def _indexed(self, batch: object, key: str, task: Task, read: Read) -> object:
+        recipe = self._recipe
+        if task.is_filler:
+            shape = (len(read.indices),) if recipe.is_batched else ()
+            array = np.full(shape, FILLER, np.int64)
+        else:
+            array = index_array(read.indices, recipe.dataset)
+            array = array if recipe.is_batched else array.reshape(array.shape[1:])
+        is_as_list = recipe.collator is not None and specs_of(recipe.collator).as_list is True
+        is_listed = recipe.is_batched and (is_as_list or lists_samples(batch, read.samples))
+        return with_index(batch, key, array, self._context, is_listed)
+
+    def _fill(self, task: Task, delivery: Delivery) -> None:
+        """Make filler in the place of a batch that has lost every sample."""
+        for substitute in self._reader.substitutes(task._replace(is_filler=True)):
+            read = self._reader.read(substitute)
+            if read is not None and read.error is None:
+                self._collate(substitute, read, delivery)
+                if read.indices and read.error is None:
+                    delivery.outcome = "batch"
+                    return
 
 
 def seed_data_pipe(dataset: object, seed: int | None) -> None:

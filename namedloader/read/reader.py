@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import heapq
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -94,6 +94,10 @@ class Reader:
     def watch(self) -> Watch:
         """What tells whether several workers repeat each other."""
         raise NotImplementedError
+
+    def substitutes(self, task: Task) -> Iterator[Task]:
+        """Tasks to try for filler, once every sample of this one has been skipped."""
+        return iter(())
 
     def dataset_indices(self, read: Read) -> Sequence[object] | None:
         """Each sample's index in the dataset, if it has one."""

@@ -23,12 +23,22 @@ class Recipe(NamedTuple):
     is_batched: bool
     batch_size: int | None
     drop_last: bool
+    budget: Budget | None
     sizing: Sizing | None  # The budget of a stream.
     may_skip: bool
+    fills: bool  # Whether a batch that loses every sample becomes filler.
+    index_key: str | None  # Of the field with each row's index.
     is_read_ahead: bool = False  # A framework takes each batch from this process one step early.
 
     @classmethod
-    def of(cls, loader: DataLoader[Any], budget: Budget | None, may_skip: bool) -> Recipe:
+    def of(
+        cls,
+        loader: DataLoader[Any],
+        budget: Budget | None,
+        may_skip: bool,
+        fills: bool,
+        index: str | None,
+    ) -> Recipe:
         is_stream = isinstance(loader.dataset, IterableDataset)
         collator = collator_behind(loader.collate_fn)
         sizing = Sizing(budget, collator) if is_stream and budget is not None else None
@@ -41,10 +51,18 @@ class Recipe(NamedTuple):
             is_batched=loader.batch_sampler is not None or sizing is not None,
             batch_size=loader.batch_size,
             drop_last=loader.drop_last,
+            budget=budget,
             sizing=sizing,
             may_skip=may_skip,
+            fills=fills and not is_stream,
+            index_key=index,
             is_read_ahead=not loader.num_workers and "_is_read_ahead" in vars(loader),
         )
+
+    @property
+    def divides_itself(self) -> bool:
+        """Whether the dataset, and not the loader, decides what each rank gets."""
+        return self.is_stream
 
     @property
     def has_position(self) -> bool:

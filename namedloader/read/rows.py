@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any
 
 from ..errors import add_note
-from ..inspection import is_stateful, set_epoch_of
+from ..inspection import is_stateful
 from ..resume.own_state import OwnState, StateFailure, StateSchedule, own_state
 from ..resume.position import SourcePosition, Task
+from ..wrappers import set_epoch_of
 from .duplicates import GeneratorWatch, Watch
 from .reader import UNSEEDED, Read, Reader
 from .records import Start
@@ -19,6 +20,7 @@ from .tables import behind_subsets, gatherer, inner_indices
 
 # A state that costs more than a small batch does is taken only now and then.
 _CHEAP_STATE_SECONDS = 0.0002
+_MOST_SUBSTITUTES = 100
 
 
 def position_with(state: OwnState | StateFailure | None, taken: int = 0) -> SourcePosition:
@@ -32,6 +34,7 @@ class RowReader(Reader):
 
     # Only where reading runs ahead of the loop. Otherwise the dataset is asked when the loader is.
     _position: SourcePosition | None = None
+    _last_good: Sequence[object] = ()  # An index, for a dataset whose keys are not numbers.
 
     def restore(self, start: Start) -> None:
         super().restore(start)
@@ -49,19 +52,29 @@ class RowReader(Reader):
         if start.epoch is not None:
             set_epoch_of(dataset, start.epoch)
         if (host.is_private or self._recipe.is_read_ahead) and is_stateful(dataset):
-            self._schedule, self._asked_at = StateSchedule(_CHEAP_STATE_SECONDS), 0
-            if start.wants_report:
-                position = position_with(own_state(0, source=dataset))
-            self._position, self._asked_at = position, position.taken
+            self._schedule, self._has_read = StateSchedule(_CHEAP_STATE_SECONDS), False
+            self._position = (
+                position_with(own_state(0, source=dataset)) if start.wants_report else position
+            )
 
     def snapshot(self) -> SourcePosition | None:
-        position = self._position
-        if position is not None and position.taken > self._asked_at:
-            self._asked_at = position.taken
-            state = self._schedule.state_if_due(position.taken, source=self._recipe.dataset)
-            if state is not None:
-                self._position = position_with(state, position.taken)
+        if self._position is not None and self._has_read:
+            taken = self._position.taken + 1
+            state = self._schedule.state_if_due(taken, source=self._recipe.dataset)
+            is_due = state is not None
+            self._position = (
+                position_with(state, taken) if is_due else self._position._replace(taken=taken)
+            )
         return self._position
+
+    def substitutes(self, task: Task) -> Iterator[Task]:
+        """One sample from anywhere in the dataset, repeated. Every worker finds the same one."""
+        recipe = self._recipe
+        length = len(recipe.dataset) if hasattr(recipe.dataset, "__len__") else 0
+        for index in [*range(0, length, 1 + length // _MOST_SUBSTITUTES), *self._last_good]:
+            yield task._replace(
+                indices=[index] * (recipe.batch_size or 1) if recipe.is_batched else index
+            )
 
     def randomness(self, task: Task) -> AbstractContextManager[object]:
         return UNSEEDED if task.seed is None else self._host.seeding(task.seed)
@@ -77,8 +90,7 @@ class RowReader(Reader):
 
     def read(self, task: Task) -> Read:
         dataset, indices = self._recipe.dataset, task.indices
-        if self._position is not None:
-            self._position = self._position._replace(taken=self._position.taken + 1)
+        self._has_read = True
         if not self._recipe.is_batched:
             return self._each(dataset, [indices], [indices])
         self._host.status[PLACE] = READING
@@ -110,7 +122,10 @@ class RowReader(Reader):
                 failures[len(samples)] = error
                 samples.append(None)
             stamps.append(perf_counter())
-        return self._finished(samples, indices, stamps, failures)
+        read = self._finished(samples, indices, stamps, failures)
+        if self._recipe.fills and len(read.indices):
+            self._last_good = read.indices[:1]
+        return read
 
     def _together(self, indices: Any) -> Read:
         began = perf_counter()

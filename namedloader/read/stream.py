@@ -8,13 +8,13 @@ from contextlib import AbstractContextManager
 from time import perf_counter
 
 from ..errors import add_note
-from ..inspection import set_epoch_of
 from ..resume.accessors import GLOBALS, accessors_of
 from ..resume.cursor import SourceCursor
 from ..resume.digests import Digest, crc_of_items
 from ..resume.generators import derived, preserving_globals
 from ..resume.position import SourcePosition, Task
 from ..resume.replay import Chunk, Source
+from ..wrappers import set_epoch_of
 from .duplicates import StreamWatch, Watch
 from .reader import UNSEEDED, Read, Reader
 from .records import Start
@@ -118,7 +118,7 @@ class StreamReader(Reader):
     def watch(self) -> Watch:
         return StreamWatch()
 
-    def _cut(self, iterator: Iterator[object]) -> Chunk:
+    def _cut(self, iterator: Iterator[object], number: int) -> Chunk:
         recipe, status = self._recipe, self._host.status
         wanted = recipe.sizing.window if recipe.sizing else recipe.batch_size or 1
         samples: list[object] = []

@@ -7,7 +7,7 @@ import contextlib
 import json
 import pickle
 import random
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum, auto
 from types import ModuleType
 from typing import Any
@@ -224,3 +224,15 @@ def accessors_of(
                 if accessor.get() is not None:
                     found[name] = accessor
     return found
+
+
+@contextlib.contextmanager
+def undisturbed(source: object) -> Iterator[None]:
+    """Afterwards, put back the global generators and all of the source's that we can see."""
+    accessors = accessors_of(source)
+    accessors.update(GLOBALS)
+    before = accessors.peek(accessors)
+    try:
+        yield
+    finally:
+        accessors.write(accessors.changed_since(before))

@@ -93,7 +93,7 @@ class SourceCursor(Generic[T]):
         source, current = self._source, self._pass
         if self.position.start is None:
             self.open()
-            start = EpochStartState(self._at_iter, self._noting(current.fill))
+            start = EpochStartState(self._at_iter, self._noting(lambda: current.fill(0)))
             self.position = self.position._replace(start=start)
             if self._missing:  # A counter that __iter__ sets up is there by now.
                 found = {name.rpartition(".")[2] for name in accessors_of(source.iterable)}
@@ -101,10 +101,10 @@ class SourceCursor(Generic[T]):
                 self._warn_of_missing(lacking)
         elif self._watched:
             before = source.accessors.peek(self._watched)
-            current.fill()
+            current.fill(self.position.taken)
             self._carry(source.accessors.changed_since(before))
         position = self.position
-        if not current.fill():
+        if not current.fill(position.taken):
             at_end = source.accessors.read([*position.carried, *self._globals])
             self.position = position._replace(has_ended=True, at_end=at_end)
             raise StopIteration
@@ -137,7 +137,9 @@ class SourceCursor(Generic[T]):
             if position.earlier is None or position.earlier.state is None:
                 missing = {n: v for n, v in position.carried.items() if n not in source.accessors}
                 self._missing = list(missing)
-                self._warn_of_missing([name for name in missing if type(missing[name]) is str])
+                # A source with an epoch may well make its generator in __iter__, from that.
+                if not source.accessors.named(Role.EPOCH):
+                    self._warn_of_missing([name for name in missing if type(missing[name]) is str])
             if self._opening is not None and self._opening.taken < 0:
                 self._opening = None
             return digest

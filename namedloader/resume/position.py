@@ -11,6 +11,8 @@ from .own_state import OwnState, StateFailure
 
 # The fields of a SourcePosition that have changed, which is all that a worker sends of it.
 Changes = dict[str, Any]
+# Each batch size that an epoch has had, after the number of the first batch with that size.
+BatchSizes = tuple[tuple[int, int], ...]
 
 _NO_READINGS: Readings = {}
 
@@ -21,6 +23,7 @@ class Task(NamedTuple):
     number: int
     indices: Any  # Whatever the sampler gave. None asks for the next batch of a stream.
     seed: int | None
+    is_filler: bool = False  # It repeats another rank's, to keep this one in step.
 
 
 class EpochStartState(NamedTuple):
@@ -119,6 +122,7 @@ class Position(NamedTuple):
     readers: tuple[SourcePosition, ...] = ()  # One for each copy of the dataset.
     batches: int = 0
     skipped: int = 0
+    batch_sizes: BatchSizes = ()  # Under `ranks=`, where a resume may change the size.
     readings: Readings | None = None  # The order's accessors at this position, where known.
 
     def next_epoch(self, keeps_readers: bool, keeps_seed: bool) -> Position:
@@ -134,6 +138,7 @@ class Fingerprint(NamedTuple):
 
     always: dict[str, object]
     within_epoch: dict[str, object]
+    key: str  # Under which the position is stored. It says whose the position is.
 
 
 class Resumption(NamedTuple):

@@ -38,7 +38,7 @@ class Source(Generic[T]):
     iterable: Iterable[object]
     noun: str  # What messages call it.
     accessors: StateAccessors
-    cut: Callable[[Iterator[object]], Chunk]
+    cut: Callable[[Iterator[object], int], Chunk]  # Also gets the next batch's number.
     digested: Callable[[Digest, T], Digest]
     seeding: Callable[[int], AbstractContextManager[object]]  # By the batch's number.
     # The global generators that the source's own load_state_dict has set.
@@ -89,11 +89,11 @@ class Pass(Generic[T]):
             if not opening.equals(now):
                 self.open(opening)
 
-    def fill(self) -> bool:
+    def fill(self, number: int) -> bool:
         """Have a batch waiting, and return False if there is none."""
         if not (self.waiting or self.has_ended):
             assert self.iterator is not None
-            batches, self.has_ended = self._source.cut(_unrestarting(self.iterator))
+            batches, self.has_ended = self._source.cut(_unrestarting(self.iterator), number)
             self.waiting.extend(batches)
             if self._must_unload:
                 self._must_unload = False
@@ -133,13 +133,13 @@ def _replay_earlier_epochs(source: Source[T], earlier: SourcePosition, count: in
     epochs = accessors.read(accessors.named(Role.EPOCH))
     repeated = replay(source, earlier, lambda batch: None)
     # If the epoch was left with batches to go, the one that tells us so must not be used up.
-    if earlier.has_ended is None and repeated.fill() and earlier.state is not None:
+    if earlier.has_ended is None and repeated.fill(earlier.taken) and earlier.state is not None:
         replay(source, earlier, lambda batch: None)
     for number in range(count if earlier.has_ended or count > 1 else 0):
         if number:
             repeated = Pass(source)
             repeated.open()
-        while (number or earlier.has_ended) and repeated.fill():
+        while (number or earlier.has_ended) and repeated.fill(earlier.taken):
             repeated.waiting.clear()
     accessors.raise_epochs(epochs)
 
@@ -162,14 +162,14 @@ def replay(source: Source[T], position: SourcePosition, drop: Callable[[T], None
         repeated.open(state) if state else repeated.open_as(opening)
         accessors.write(at_first, *roles)
         if not position.covered:  # The first batch shares its seed with iter().
-            repeated.fill()
+            repeated.fill(0)
     for number in range(position.covered, position.taken):
         with source.seeding(number):
-            if not repeated.fill():
+            if not repeated.fill(number):
                 break
         drop(repeated.waiting.popleft())
     if position.has_ended:  # A source may reset itself as it ends.
         with source.seeding(position.taken):
-            repeated.fill()
+            repeated.fill(position.taken)
     accessors.write({n: value for n, value in theirs.items() if accessors[n].get() == at_iter[n]})
     return repeated

@@ -4,18 +4,20 @@ This is stored data, and all its keys are here. A change needs a new STATE_VERSI
 must still load.
 
 `torch.distributed.checkpoint` loads into the keys of a fresh loader's state, and keeps one rank's
-value for a key that several ranks have. So a position is one text, under a key for its rank.
+value for a key that several ranks have. So a position is one value, under a key that says
+whose it is.
 """
 
 from __future__ import annotations
 
 import json
 import pickle
+import re
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from ..settings import Ranks
+from ..ranks import Ranks
 from . import version_1
 from .digests import Digest
 from .own_state import OwnState
@@ -32,6 +34,13 @@ from .position import (
 STATE_VERSION = 2
 
 State = dict[str, Any]
+
+ALL_RANKS = "all ranks"
+_KEY = re.compile(rf"rank \d+|{ALL_RANKS}")
+
+
+def key_of_rank(rank: int) -> str:
+    return f"rank {rank}"
 
 
 def state_of(resumption: Resumption, fingerprint: Fingerprint, ranks: Ranks) -> State:
@@ -52,16 +61,17 @@ def state_of(resumption: Resumption, fingerprint: Fingerprint, ranks: Ranks) -> 
             "readers": [_stored_source(reader, objects) for reader in position.readers],
             "batches": position.batches,
             "skipped": position.skipped,
+            "batch_sizes": position.batch_sizes,
             "readings": position.readings or {},
         }
     )
-    # The checkpoint library takes a list apart, but stores a tuple whole.
-    entry = {"text": text, "checksum": zlib.crc32(text.encode()), "objects": tuple(objects)}
+    # The checkpoint library takes a dict or a list apart, but stores a tuple whole.
+    entry = (text, zlib.crc32(text.encode()), *objects)
     return {
         "version": STATE_VERSION,
         "epoch": seeds.epoch,
         "batches": position.batches,
-        "positions": {f"rank {ranks.rank}": entry},
+        "positions": {fingerprint.key: entry},
     }
 
 
@@ -116,15 +126,17 @@ def _source(stored: State, objects: tuple[object, ...]) -> SourcePosition:
     )
 
 
-def _read(state: Mapping[str, Any], rank: int) -> tuple[Resumption, State]:
+def _entries(state: Mapping[str, Any]) -> State:
+    return {key: entry for key, entry in state["positions"].items() if _KEY.fullmatch(key)}
+
+
+def _read(state: Mapping[str, Any], own_key: str) -> tuple[Resumption, State]:
     """The position for this rank, and the fingerprint of the loader that saved it."""
-    entries = {key: entry for key, entry in state["positions"].items() if key.startswith("rank ")}
-    key = f"rank {rank}" if f"rank {rank}" in entries else min(entries)
-    text, objects = entries[key]["text"], entries[key]["objects"]
-    if zlib.crc32(text.encode()) != entries[key]["checksum"]:
+    entries = _entries(state)
+    key = own_key if own_key in entries else min(entries)
+    text, checksum, *objects = entries[key]
+    if zlib.crc32(text.encode()) != checksum:
         raise ValueError("its checksum is wrong")
-    if not isinstance(objects, (tuple, list)):
-        raise TypeError(f"'objects' is {objects!r}")
     stored = json.loads(text)
     # With several ranks, the outer numbers of a distributed checkpoint may be another rank's.
     outer = [version_1.count(state, name) for name in ("epoch", "batches")]
@@ -141,9 +153,10 @@ def _read(state: Mapping[str, Any], rank: int) -> tuple[Resumption, State]:
         readers=tuple(_source(reader, tuple(objects)) for reader in stored["readers"]),
         batches=stored["batches"],
         skipped=stored["skipped"],
+        batch_sizes=tuple((first, size) for first, size in stored["batch_sizes"]),
         readings=stored["readings"],
     )
-    return Resumption(position, stored["last_epoch"], key == f"rank {rank}"), stored["loader"]
+    return Resumption(position, stored["last_epoch"], key == own_key), stored["loader"]
 
 
 def resumption_of(state: Mapping[str, Any], fingerprint: Fingerprint, ranks: Ranks) -> Resumption:
@@ -156,7 +169,9 @@ def resumption_of(state: Mapping[str, Any], fingerprint: Fingerprint, ranks: Ran
             "namedloader."
         )
     try:
-        resumption, theirs = (version_1.read if version == 1 else _read)(state, ranks.rank)
+        resumption, theirs = (
+            version_1.read(state, ranks.rank) if version == 1 else _read(state, fingerprint.key)
+        )
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise ValueError(
             f"this loader state is incomplete or damaged ({error!r}). Pass all that state_dict() "
@@ -170,7 +185,7 @@ def without_extras(state: Mapping[str, Any]) -> State | None:
     """A state that has been loaded, to be given out again. None if it is of an earlier version."""
     if state["version"] != STATE_VERSION:
         return None
-    positions = {k: dict(entry) for k, entry in state["positions"].items() if k.startswith("rank ")}
+    positions = _entries(state)
     return {key: state[key] for key in ("version", "epoch", "batches")} | {"positions": positions}
 
 

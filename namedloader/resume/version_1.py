@@ -139,9 +139,10 @@ def read(state: Mapping[str, Any], rank: int) -> tuple[Resumption, dict[str, obj
         readers,
         batches,
         skipped,
-        _readings(state["dials"]),
+        readings=_readings(state["dials"]),
     )
     theirs = {key: state["loader"][key] for key in _DESCRIBED}
+    theirs["order"] = "a sampler's"
     theirs["number of workers, each of which reads its own stream,"] = len(readers)
     resumption = Resumption(
         converted(position, count(state, "turn")),

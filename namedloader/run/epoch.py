@@ -8,13 +8,13 @@ import torch
 from torch.utils.data import IterDataPipe
 
 from .._torch_private import Unintercepted, seed_shared_by_ranks
-from ..inspection import set_epoch_of
 from ..order.base import Order
 from ..order.kinds import order_for
 from ..resume.accessors import Readings
 from ..resume.generators import derived
 from ..resume.position import EpochSeeds, Position, Resumption, SourcePosition
 from ..settings import Settings
+from ..wrappers import set_epoch_of
 from .history import History, Progress
 
 
@@ -51,7 +51,9 @@ def opened_epoch(settings: Settings, history: History, has_warm_workers: bool) -
         order.begin(position)
         position = position._replace(readings=order.readings(position.order))
     readers = position.readers or (SourcePosition(),) * settings.copies
-    position = position._replace(order=order.snapshot(), readers=readers)
+    position = position._replace(
+        order=order.snapshot(), readers=readers, batch_sizes=order.batch_sizes
+    )
     if position.phase == "before" and settings.first_task:
         position = position._replace(ahead=tuple(range(settings.first_task)))
     if resumption is not None and position.seeds.base_seed is not None:

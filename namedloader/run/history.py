@@ -7,13 +7,17 @@ import warnings
 import weakref
 from collections.abc import Callable
 from time import perf_counter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..resume.accessors import Readings
 from ..resume.generators import SavedGlobalRng
 from ..resume.position import Position, Resumption
 from ..resume.stored import State
+from .channel import Channel
 from .stats import Stats
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 class Progress:
@@ -47,11 +51,12 @@ class History:
         self._loaded_state: State | None = None
         self._resumed: Progress | None = None  # The epoch that began from the resumption.
         self._shown: set[str] = set()
+        self._channel: Channel | None = None
 
     def __getstate__(self) -> dict[str, object]:
         current = self.current()
         epochs = [] if current is None else [_Epoch(current, type(None))]
-        pending = {"_resumption": self.resumption(), "_resumed": None}
+        pending = {"_resumption": self.resumption(), "_resumed": None, "_channel": None}
         return vars(self) | pending | {"_epochs": epochs, "_dropped": []}
 
     def current(self) -> Progress | None:
@@ -111,6 +116,11 @@ class History:
     def expect_epoch(self, epoch: int) -> None:
         """Make this the next epoch, unless `set_epoch` chooses another."""
         self.last_epoch = epoch - 1
+
+    def channel(self, group: ProcessGroup) -> Channel:
+        if self._channel is None or self._channel.is_broken or self._channel.group is not group:
+            self._channel = Channel(group)
+        return self._channel
 
     def mute(self, key: str) -> None:
         self._shown.add(key)

@@ -6,9 +6,10 @@ and the hand-over itself makes no call.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from multiprocessing.process import BaseProcess
 from time import perf_counter
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.utils.data import DataLoader
@@ -22,12 +23,14 @@ from .._torch_private import (
     profiler_label,
     subclasses_enabled,
 )
+from ..order.traps import warn_of_traps
 from ..read.records import Delivery
 from ..resume.position import Position
 from ..settings import Settings
 from .diagnosis import stuck
 from .epoch import opened_epoch
 from .history import History, Progress
+from .lockstep import Leaving, agreement
 from .placement import Placement
 from .review import Review
 from .stats import Stats, add_delivery
@@ -82,11 +85,17 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         self._progress = Progress(unopened._replace(readers=tuple(readers)), stats)
         self._progress.drawn = self._window.drawn
         self._may_be_spent = position.phase == "during" and history.requested_epoch is None
+        self._lockstep, self._first_step = agreement(order, settings, history)
+        last = history.current()
+        self._epoch_before = None if last is None or is_resumed else last.position
         history.add(
             self._progress, self._window, last_epoch, order.sampler_epochs(self._window.drawn)
         )
         self._is_closed = False
         stats.wait_seconds = stats.total_seconds = perf_counter() - self._began
+
+    def for_loop(self) -> Iterator[Any]:
+        return self if self._lockstep is None else Leaving(self, self._lockstep)
 
     def close(self) -> None:
         self._is_closed = True
@@ -136,6 +145,10 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         if supervisor.needs_restart():
             self._restart()
         slot = window.due() or self._awaited()
+        if self._first_step is not None:
+            self._first_step()
+            self._first_step = None
+        slot = slot or self._filler_or_end()
         delivery, position = slot.delivery, self._position
         assert delivery is not None
         is_lost = delivery.outcome in ("end", "death") and not window.retire(slot.worker)
@@ -144,6 +157,8 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         if delivery.warnings or delivery.fingerprints or delivery.skipped or delivery.error:
             self._review.judge(slot.task, delivery, position)
         if delivery.outcome == "batch":
+            if self._lockstep and self._lockstep.verdict(position.batches, delivery) == "end":
+                self._finish()
             if self._placement is not None:
                 self._placement.place(slot, delivery, window)
             if self._reported_length is not None:
@@ -151,7 +166,16 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         elif is_lost:
             supervisor.request_restart()
         add_delivery(self._progress.stats, delivery)
-        return slot, delivery, window.position_after(position, slot, delivery)
+        after = window.position_after(position, slot, delivery)
+        if position.phase == "before":
+            warn_of_traps(self._settings, after, self._epoch_before, self._history.warn_once)
+        return slot, delivery, after
+
+    def _filler_or_end(self) -> Slot:
+        lockstep = self._lockstep
+        if lockstep is None or lockstep.verdict(self._position.batches, None) == "end":
+            self._finish()
+        return self._window.open_filler(lockstep.filler())
 
     def _restart(self) -> None:
         position = self._position
@@ -160,7 +184,8 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
             self._position = position._replace(seeds=seeds)
         self._supervisor.begin(self._window, self._position, "restart", is_warm=False)
 
-    def _awaited(self) -> Slot:
+    def _awaited(self) -> Slot | None:
+        """None once the order has no more tasks."""
         window, supervisor, settings = self._window, self._supervisor, self._settings
         if self._placement is not None:
             self._placement.before_reading()
@@ -169,8 +194,7 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         while True:
             supervisor.fill(settings.window or 1)
             if not window.open:
-                self._finish()
-                raise StopIteration
+                return None
             has_news = supervisor.collect(deadline - perf_counter())
             if (slot := window.due()) is not None:
                 return slot
@@ -182,7 +206,7 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
                 self._report_stall()
                 deadline = perf_counter() + patience
 
-    def _finish(self) -> None:
+    def _finish(self) -> NoReturn:
         progress, drawn = self._progress, self._window.drawn
         self._position = self._position._replace(phase="after", order=drawn, ahead=())
         progress.position, progress.drawn, progress.used_at = self._position, drawn, perf_counter()
@@ -190,6 +214,7 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
             self.close()
         if self._may_be_spent and not progress.stats.batches:
             self._review.warn_of_empty_rest(self._position.seeds.epoch)
+        raise StopIteration
 
     def _report_stall(self) -> None:
         slots, timeout = self._window.open, self._settings.timeout

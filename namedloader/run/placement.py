@@ -26,7 +26,7 @@ class Placement:
 
     def place(self, slot: Slot, delivery: Delivery, window: Window) -> None:
         mover, pins_for = self._mover, self._settings.pins_for
-        if pins_for is not None and not self._settings.window:
+        if pins_for is not None and (slot.task.is_filler or not self._settings.window):
             with torch.accelerator.device_index(pins_for.index):
                 pin(delivery)
         if mover is None or delivery.error is not None:

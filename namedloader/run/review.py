@@ -45,11 +45,15 @@ class Review:
                 listed.append(skipped)
                 text = f"sample {shown(index)} is skipped ({count} of at most {limit}). {reason}"
                 warnings.warn(text, stacklevel=4)
-        if delivery.outcome == "nothing" and self._settings.ranks.world_size > 1:
+        settings = self._settings
+        is_kept_in_step = settings.recipe.divides_itself or settings.options.uneven == "keep"
+        may_leave_out = settings.ranks.world_size == 1 or (settings.divides and is_kept_in_step)
+        if delivery.outcome == "nothing" and not may_leave_out:
             error = RuntimeError(
                 "every sample of a batch was skipped. Leaving the batch out would put this rank "
                 "out of step with the others. Remove or mend the samples "
-                f"{shown([index for index, _ in delivery.skipped or ()])}."
+                f"{shown([index for index, _ in delivery.skipped or ()])}, or let ranks= "
+                "make filler with uneven='pad'."
             )
             delivery.fail(error)
 

@@ -68,6 +68,14 @@ class Window:
                 return slot
         return None
 
+    def open_filler(self, batch: object) -> Slot:
+        """Open a task that no worker needs to answer."""
+        slot = Slot(
+            Task(-1, None, None, is_filler=True), 0, self.drawn, Delivery(0, -1, 0, batch=batch)
+        )
+        self.open[slot.task.number] = slot
+        return slot
+
     def _worker_for(self, task: Task) -> int:
         if self._settings.num_workers < 2:
             return 0
@@ -129,7 +137,7 @@ class Window:
         return worker in self._retired
 
     def position_after(self, position: Position, slot: Slot, delivery: Delivery) -> Position:
-        seeds, _, _, ahead, readers, batches, skipped, _ = position
+        seeds, _, _, ahead, readers, batches, skipped, sizes, _ = position
         order, task = self.drawn, slot.task
         for other in self.open.values():
             if other is not slot:
@@ -146,4 +154,4 @@ class Window:
             )
         batches += delivery.outcome == "batch"
         skipped += len(delivery.skipped or ())
-        return Position(seeds, "during", order, ahead, readers, batches, skipped)
+        return Position(seeds, "during", order, ahead, readers, batches, skipped, sizes)

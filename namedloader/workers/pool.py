@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 
+from ..ranks import process_group
 from ..read.records import Delivery, Start
 from ..resume.position import Task
-from ..settings import process_group
 
 # How long a worker may take over its last task when it is stopped.
 STOP_SECONDS = 5.0

@@ -16,12 +16,12 @@ from torch.utils.data import IterDataPipe, MapDataPipe
 
 from .._torch_private import become_worker, shard_data_pipe
 from ..errors import add_note
+from ..ranks import Ranks
 from ..read.fetcher import Fetcher, seed_data_pipe
 from ..read.recipe import Recipe
 from ..read.records import Delivery, Start
 from ..read.status import IDLE, PLACE, SENDING, STARTING, WorkerStatus, shown
 from ..resume.position import Task
-from ..settings import Ranks
 from ..transport.arguments import Arguments, unpickled
 from ..transport.failures import note_unsendable_field, without_unsendable_attributes
 from ..transport.memory import Source

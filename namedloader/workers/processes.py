@@ -10,11 +10,12 @@ import time
 from multiprocessing.process import BaseProcess
 
 from ..errors import add_note, recurs
+from ..ranks import process_group
 from ..read.records import Delivery, Start
 from ..read.status import PLACE, STARTING, TASK
 from ..resume.position import Task
 from ..run.diagnosis import Death
-from ..settings import Settings, process_group
+from ..settings import Settings
 from ..tensor.containers import ATOMS
 from ..transport.arguments import Arguments
 from ..transport.channel import new_selector

@@ -39,4 +39,4 @@ def test_a_pickled_loader_knows_its_place(name):
     loader, later = pickle.loads(STORED[name]["pickled"]), LOADERS[name]()
     later.load_state_dict(loader.state_dict())
     assert listed(later) == STORED[name]["epochs"][1][2:]
-    assert len(listed(loader)) == len(STORED[name]["epochs"][2])
+    assert len(listed(begin(loader, 2))) == len(STORED[name]["epochs"][2])

@@ -1,0 +1,148 @@
+"""What the ranks agree on: when a stream's epoch ends, and that a sampler has one order."""
+
+from __future__ import annotations
+
+import functools
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+from ..collate.index import mark_as_filler
+from ..order.base import Order
+from ..read.duplicates import fingerprint_of
+from ..read.records import Delivery
+from ..serialization import dumps, loads
+from ..settings import Settings
+from .channel import Channel, Message, Status
+from .history import History
+
+Verdict = Literal["go on", "fill", "end"]
+
+# Ranks are compared over this many batches, since the shares of a constant stream look alike.
+_COMPARED_STEPS = 2
+
+
+class Lockstep:
+    """Before each step of one epoch, asks whether every rank has a batch."""
+
+    def __init__(
+        self, channel: Channel, settings: Settings, warn: Callable[[str, str], None]
+    ) -> None:
+        self._channel, self._settings, self._warn = channel, settings, warn
+        self._serial, self._pid = channel.next_serial(), os.getpid()
+        self._verdicts: dict[int, Verdict] = {}  # The latest, so that a step can be asked again.
+        self._fingerprints: list[list[int]] = []
+        self._filler: bytes | None = None
+        self._is_over = False
+
+    def verdict(self, step: int, delivery: Delivery | None) -> Verdict:
+        """`delivery` holds this rank's batch for the step, unless its stream has ended."""
+        if step not in self._verdicts:
+            self._verdicts = {step: self._agreed(delivery)}
+        return self._verdicts[step]
+
+    def _agreed(self, delivery: Delivery | None) -> Verdict:
+        is_compared = len(self._fingerprints) < _COMPARED_STEPS
+        fingerprint = fingerprint_of(delivery.batch) if is_compared and delivery else None
+        status = Status.HAS_ENDED if delivery is None else Status.HAS_BATCH
+        mine = Message(self._serial, status, -1 if fingerprint is None else fingerprint)
+        messages = self._channel.exchange(mine)
+        holders = [rank for rank, m in enumerate(messages or ()) if m.status == Status.HAS_BATCH]
+        is_short = len(holders) < self._settings.ranks.world_size
+        self._is_over = not holders or (is_short and self._settings.options.uneven == "drop")
+        if messages is None:
+            self._warn("left", "another rank has left the loop, so the epoch ends here too.")
+        elif is_compared:
+            self._compare([message.fingerprint for message in messages])
+        if self._is_over:
+            return "end"
+        if is_short and self._filler is None:
+            # A rank may have had no batch at all, so the filler is one of another rank's.
+            is_root = delivery is not None and holders[0] == self._settings.ranks.rank
+            data = dumps(delivery.batch) if is_root and delivery else b""
+            self._filler = self._channel.broadcast(data, holders[0])
+        return "fill" if delivery is None else "go on"
+
+    def _compare(self, fingerprints: list[int]) -> None:
+        self._fingerprints.append(fingerprints)
+        first_with: dict[tuple[int, ...], int] = {}
+        for rank, begins in enumerate(zip(*self._fingerprints, strict=True)):
+            other = first_with.setdefault(begins, rank)
+            if other != rank and len(set(begins)) > 1 and -1 not in begins:
+                self._warn(
+                    "same samples",
+                    f"the stream gives ranks {other} and {rank} the same samples. ranks= does not "
+                    "divide a stream: split it by rank in __iter__.",
+                )
+
+    def filler(self) -> object:
+        assert self._filler is not None
+        batch = loads(self._filler)
+        if self._settings.recipe.index_key is not None:
+            mark_as_filler(batch, self._settings.recipe.index_key)
+        return batch
+
+    def leave(self) -> None:
+        if not self._is_over and os.getpid() == self._pid:
+            self._is_over = True
+            self._channel.leave(self._serial)
+
+
+class Leaving:
+    """An iterator that tells the other ranks when the loop drops it. The loader's own iterator
+    cannot, since persistent workers keep it alive."""
+
+    def __init__(self, iterator: Iterator[object], lockstep: Lockstep) -> None:
+        self._iterator = iterator
+        weakref.finalize(self, lockstep.leave)
+
+    def __iter__(self) -> Leaving:
+        return self
+
+    def __next__(self) -> object:
+        return next(self._iterator)
+
+    def __len__(self) -> int:
+        return len(self._iterator)  # type: ignore[arg-type]
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._iterator, name)
+
+
+def agreement(
+    order: Order, settings: Settings, history: History
+) -> tuple[Lockstep | None, Callable[[], None] | None]:
+    """What an epoch's ranks must agree on: each step of a stream, or a foreign sampler's first."""
+    is_stepped = settings.recipe.divides_itself and settings.options.uneven != "keep"
+    if not settings.divides or settings.ranks.world_size == 1:
+        return None, None
+    if settings.group is None:
+        if is_stepped:
+            history.warn_once(
+                "no group",
+                "there is no process group over which the ranks of this stream could agree to end "
+                "together. Call init_process_group first, give ranks= the group, or pass "
+                "uneven='keep'.",
+            )
+        return None, None
+    if is_stepped:
+        return Lockstep(history.channel(settings.group), settings, history.warn_once), None
+    if order.may_differ_between_ranks:
+        channel = history.channel(settings.group)
+        return None, functools.partial(_require_same_order, channel, channel.next_serial(), order)
+    return None, None
+
+
+def _require_same_order(channel: Channel, serial: int, order: Order) -> None:
+    """Compare the ranks' first steps through a sampler."""
+    messages = channel.exchange(Message(serial, Status.HAS_BATCH, order.first_step_crc or 0)) or []
+    differing = [
+        r for r, each in enumerate(messages) if each.fingerprint != messages[0].fingerprint
+    ]
+    if differing:
+        raise RuntimeError(
+            f"the sampler gives ranks 0 and {differing[0]} different orders, so their shares would "
+            "overlap. With ranks=, it must give the whole epoch, and the same one on every rank: "
+            "seed its generator alike, and call set_epoch everywhere."
+        )
