@@ -124,6 +124,7 @@ class Fetcher:
                 else:
                     context.indices = self._reader.dataset_indices(read)
                     delivery.batch = collate_for_loader(recipe.collator, samples, context)
+                self._reader.check_batch(read, delivery.batch)
                 if recipe.index_key is not None and not failed:
                     delivery.batch = self._indexed(delivery.batch, recipe.index_key, task, read)
             except Exception as error:

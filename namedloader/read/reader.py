@@ -99,6 +99,9 @@ class Reader:
         """Tasks to try for filler, once every sample of this one has been skipped."""
         return iter(())
 
+    def check_batch(self, read: Read, batch: object) -> None:
+        """Warn of what only the collated batch shows."""
+
     def dataset_indices(self, read: Read) -> Sequence[object] | None:
         """Each sample's index in the dataset, if it has one."""
         return None

@@ -35,6 +35,7 @@ class Start(NamedTuple):
     pipe_seed: int | None  # For a DataPipe: the same in all workers of all ranks.
     epoch: int | None  # For the dataset's set_epoch, if this copy may not have heard of it.
     wants_report: bool  # Whether to answer with the position before the first batch.
+    epoch_number: int = 0
 
 
 class Slow(NamedTuple):

@@ -112,6 +112,7 @@ class Supervisor:
                 pipe_seed=seeds.pipe_seed,
                 epoch=seeds.epoch if seeds.was_set and is_unheard and has_copy else None,
                 wants_report=wants_report,
+                epoch_number=seeds.epoch,
             )
             starts.append(start)
         return starts
