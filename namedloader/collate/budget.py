@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
-import bisect
 import dataclasses
 import numbers
-import zlib
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from .._torch_private import subclasses_disabled
 from ..tensor.arrays import Array
 from ..tensor.carriers import names_of
 from ..tensor.containers import leaves
 from ..tensor.names import validated
+from . import grouping
 from .collator import NamedCollate, specs_of
 from .context import CollateContext, CollateError, Destination
 from .convert import Conversion
+from .grouping import Groups, Limits
 from .specs import Specs
+
+_LARGEST = 2**62
+# Three samples of 0.1 fit in 0.3, also if they were stored as float32.
+_ROUNDING = 1e-7
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,15 +35,22 @@ class Budget:
     :param dim: the dimension whose size counts.
     :param total: the most that a batch's number of samples times its padded size may be. If `dim`
         is in ``concat=``, the most that its sizes may add up to.
-    :param sizes: each sample's size, which a map-style dataset must give.
+    :param sizes: each sample's size, which a map-style dataset must give. Integers count elements.
+        Floats are in a unit of your own, such as seconds, and so is `total` then.
     :param window: how many samples of a stream are measured and sorted at a time.
+    :param max_samples: the most samples in a batch.
+    :param jitter: from 0 to 1. Sizes that differ by up to this fraction may change places in the
+        sort, so that each epoch has other batches. Under ``concat=``, nothing is sorted then.
     """
 
     dim: str
-    total: int
+    total: float
     _: KW_ONLY
-    sizes: Sequence[int] | Array | Tensor | None = dataclasses.field(default=None, repr=False)
+    sizes: Sequence[float] | Array | Tensor | None = dataclasses.field(default=None, repr=False)
     window: int = 1000
+    # These defaults also serve pickles from before there were these options.
+    max_samples: int | None = None
+    jitter: float = 0.0
 
     def __post_init__(self) -> None:
         if not isinstance(self.dim, str):
@@ -45,97 +58,161 @@ class Budget:
                 f"Budget takes a name first, as in Budget('time', 4096), not {self.dim!r}."
             )
         validated([self.dim], 1, known=[self.dim])
-        for option in ("total", "window"):
+        total, jitter = self.total, self.jitter
+        if not isinstance(total, numbers.Real) or not 0 < total < _LARGEST:
+            raise ValueError(f"Budget's total is a positive integer or float, not {total!r}.")
+        if not isinstance(jitter, numbers.Real) or isinstance(jitter, bool) or not 0 <= jitter <= 1:
+            raise ValueError(f"Budget's jitter is from 0 to 1, such as 0.1, not {jitter!r}.")
+        total = int(total) if isinstance(total, numbers.Integral) else float(total)
+        vars(self).update(total=total, jitter=float(jitter))
+        for option in ("window",) if self.max_samples is None else ("window", "max_samples"):
             value = getattr(self, option)
-            if not isinstance(value, numbers.Integral) or not 1 <= int(value) < 2**62:
+            if not isinstance(value, numbers.Integral) or not 1 <= int(value) < _LARGEST:
                 raise ValueError(f"Budget's {option} is a positive integer, not {value!r}.")
-            object.__setattr__(self, option, int(value))
+            vars(self)[option] = int(value)
 
 
 class Sizing:
-    """A budget, and what the collation options make of a sample's size."""
+    """A budget, and what the collation options make of a sample's size.
 
-    def __init__(self, budget: Budget, collator: NamedCollate | None) -> None:
-        self.dim, self.total, self.window = budget.dim, budget.total, budget.window
+    An array of sizes has a row for each sample, and a column for each dimension.
+
+    :param sizes: of all samples of a map-style dataset.
+    """
+
+    def __init__(
+        self, budget: Budget, collator: NamedCollate | None, sizes: Array | None = None
+    ) -> None:
+        self.dims, self.total, self.window = (budget.dim,), budget.total, budget.window
+        self.max_samples, self.jitter, self.sizes = budget.max_samples, budget.jitter, sizes
+        self.counts_elements = sizes is None or sizes.dtype.kind != "f"
         layout = None if collator is None else collator.layout
-        self._adds_up = layout is not None and self.dim in layout.joined
-        rule = None if layout is None else layout.rules.get(self.dim)
-        self._step, self._fixed = (None, None) if rule is None else (rule.step, rule.size)
+        self._adds_up = layout is not None and any(dim in layout.joined for dim in self.dims)
+        rules = [None if layout is None else layout.rules.get(dim) for dim in self.dims]
+        self._rules = [(None, None) if rule is None else (rule.step, rule.size) for rule in rules]
         names = None if collator is None else specs_of(collator).names
         batch_dim = None if collator is None else specs_of(collator).batch_dim
-        self._specs = Specs(names, batch_dim=batch_dim, free=frozenset([self.dim]))
+        self._specs = Specs(names, batch_dim=batch_dim, free=frozenset(self.dims))
+        if not self.counts_elements and any(size is not None for _, size in self._rules):
+            raise ValueError(
+                "Budget's sizes= are floats, in a unit of your own, so it cannot tell what Pad's "
+                "to= costs. Give sizes= and the total in elements, as integers."
+            )
+        beyond = np.zeros(0) if sizes is None else self.are_beyond(self.padded(sizes))
+        self.beyond: set[int] = set(np.flatnonzero(beyond).tolist())  # Indices in the dataset.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "dim" in state:  # From release 0.2.0.
+            rule = state.pop("_step"), state.pop("_fixed")
+            state.update(dims=(state.pop("dim"),), _rules=[rule], counts_elements=True)
+            state.update(max_samples=None, jitter=0.0, sizes=None, beyond=set())
+        vars(self).update(state)
+
+    @property
+    def signature(self) -> str | None:
+        """Tells budgets apart in a stored state. None if the total alone does."""
+        options = {"max_samples": self.max_samples, "jitter": self.jitter}
+        given = [f"{name}={value}" for name, value in options.items() if value]
+        return f"{float(self.total)} with {', '.join(given)}" if given else None
+
+    @property
+    def _limits(self) -> Limits:
+        total = int(self.total) if self.counts_elements else self.total * (1 + _ROUNDING)
+        return Limits(total, self.max_samples or _LARGEST)
 
     def padded(self, sizes: Array) -> Array:
-        if self._fixed is not None:
-            return np.full_like(sizes, self._fixed)
-        return -(-sizes // self._step) * self._step if self._step else sizes
+        if not self.counts_elements or all(rule == (None, None) for rule in self._rules):
+            return sizes
+        padded = sizes.copy()
+        for at, (step, size) in enumerate(self._rules):
+            if size is not None:
+                padded[:, at] = size
+            elif step:
+                padded[:, at] += -sizes[:, at] % step
+        return padded
 
-    def refusal(self, index: object, size: int, padded: int) -> CollateError:
-        grown = f" ({padded} once padded)" if padded != size else ""
+    def extents(self, sizes: Array) -> list[int]:
+        """Those of the batch that these samples make."""
+        # Python is quicker than NumPy for so few.
+        joined = [sum(each) if self._adds_up else max(each) for each in sizes.T.tolist()]
+        return [
+            size if size is not None else extent + -extent % (step or 1)
+            for extent, (step, size) in zip(joined, self._rules, strict=True)
+        ]
+
+    def are_beyond(self, padded: Array) -> Array:
+        beyond: Array = padded[:, 0] > self._limits.total
+        return beyond
+
+    def refusal(self, index: object, sizes: Array) -> CollateError:
+        padded = self.padded(sizes[None])[0]
+        grown = f" ({spelled(padded)} once padded)" if (padded != sizes).any() else ""
         error = CollateError(
-            f"sample {index} has size {size}{grown} along {self.dim!r}, beyond the budget of "
-            f"{self.total}. Raise the budget, or shorten the sample or leave it out."
+            f"sample {index} has size {spelled(sizes)}{grown} along {self.along}, beyond the "
+            f"budget of {self.total}. Raise the budget, or shorten the sample or leave it out."
         )
         error.index = index
         return error
 
-    def batches(self, sizes: Array, multiple: int = 1) -> tuple[Array, Array]:
-        """Positions in `sizes`, largest first, and the bounds of each batch among those. The sizes
-        are padded and within the budget. The number of batches is a `multiple`, if it can be."""
-        spare = sizes.max(initial=0) - sizes
-        # NumPy sorts narrow integers by their digits, several times as fast.
-        order = np.argsort(spare.astype(np.min_scalar_type(spare.max(initial=0))), kind="stable")
-        ranked = np.maximum(sizes[order], 0 if self._adds_up else 1).astype(np.int64)
-        steps = (np.concatenate([[0], ranked.cumsum()]) if self._adds_up else ranked).data
-        bounds, start, count = [0], 0, len(sizes)
-        while start < count:
-            if self._adds_up:
-                start = bisect.bisect_right(steps, steps[start] + self.total, start) - 1
-            else:
-                start = min(start + self.total // steps[start], count)
-            bounds.append(start)
-        result = np.array(bounds)
-        for _ in range(min(-(len(bounds) - 1) % multiple, count - (len(bounds) - 1))):
-            fullest = int(np.diff(result).argmax())
-            result = np.insert(result, fullest + 1, (result[fullest] + result[fullest + 1]) // 2)
-        return order, result
+    @property
+    def along(self) -> str:
+        return " by ".join(map(repr, self.dims))
+
+    def batches(self, padded: Array, seed: int | None = None) -> Groups:
+        """Of sizes that are within the budget. With a seed, the jitter applies."""
+        keys = padded
+        if seed is not None:
+            noise = np.asarray(np.random.RandomState(seed).random_sample(padded.shape))
+            keys = noise if self._adds_up else padded * (1 + self.jitter * noise)
+        cut = grouping.by_sum if self._adds_up else grouping.by_longest
+        return cut(padded[:, 0], grouping.largest_first(keys[:, 0]), self._limits)
 
     def grouped(
-        self, samples: Sequence[object], indices: Sequence[object]
-    ) -> tuple[list[list[int]], list[Exception]]:
-        """For a window of a stream: the positions in each batch, and why others are in none."""
-        sizes, refusals = {}, list[Exception]()
+        self, samples: Sequence[object], indices: Sequence[object], salt: int
+    ) -> tuple[list[list[int]], list[Exception], dict[int, Exception]]:
+        """For a window of a stream: the positions in each batch, why some samples could not be
+        measured, and by position those that are beyond the budget."""
+        measured, failures = {}, list[Exception]()
         for position, sample in enumerate(samples):
             try:
-                sizes[position] = self._size_of(sample, indices[position])
+                measured[position] = self.sizes_of(sample, indices[position])
             except Exception as error:
-                refusals.append(error)
-        places = np.array(list(sizes), np.int64)
-        padded = self.padded(np.array(list(sizes.values()), np.int64))
-        for at in np.flatnonzero(padded > self.total):
-            refusals.append(self.refusal(indices[places[at]], sizes[places[at]], padded[at]))
-        places, padded = places[padded <= self.total], padded[padded <= self.total]
-        order, bounds = self.batches(padded)
-        groups = [places[order[bounds[i] : bounds[i + 1]]].tolist() for i in range(len(bounds) - 1)]
-        return [groups[i] for i in shuffled(len(groups), padded)], refusals
+                failures.append(error)
+        places = np.array(list(measured), np.int64)
+        sizes = np.array(list(measured.values()), np.int64).reshape(-1, len(self.dims))
+        padded = self.padded(sizes)
+        beyond = self.are_beyond(padded)
+        refusals: dict[int, Exception] = {
+            at: self.refusal(indices[at], row)
+            for at, row in zip(places[beyond].tolist(), sizes[beyond], strict=True)
+        }
+        places, padded, salt = places[~beyond], padded[~beyond], salt if self.jitter else 0
+        order, bounds = self.batches(padded, grouping.crc_of(padded, salt) if self.jitter else None)
+        numbers = grouping.shuffled(len(bounds) - 1, padded, salt)
+        groups = [places[order[bounds[i] : bounds[i + 1]]].tolist() for i in numbers]
+        return groups, failures, refusals
 
-    def _size_of(self, sample: object, index: object) -> int:
+    def sizes_of(self, sample: object, index: object) -> list[int]:
         context = CollateContext(Destination.OUR_LOADER, lambda key, text: None, indices=[index])
-        named = Conversion(context, keeps_types=False).of(sample, (), self._specs)
-        sizes = [
-            leaf.shape[names_of(leaf).index(self.dim)]
-            for _, leaf in leaves(named)
-            if isinstance(leaf, Tensor) and self.dim in names_of(leaf)
-        ]
-        if not sizes:
+        sizes = self.largest_in(Conversion(context, keeps_types=False).of(sample, (), self._specs))
+        if -1 in sizes:
             raise CollateError(
-                f"budget= measures {self.dim!r}, but sample {index} has no such dimension. Name it "
-                "with named() or names=."
+                f"budget= measures {self.dims[sizes.index(-1)]!r}, but sample {index} has no such "
+                "dimension. Name it with named() or names=."
             )
-        return max(sizes)
+        return sizes
+
+    def largest_in(self, tree: object) -> list[int]:
+        """The size along each dimension in any field, and -1 where no field has it."""
+        sizes = [-1] * len(self.dims)
+        for _, leaf in leaves(tree):
+            names = names_of(leaf) if isinstance(leaf, Tensor) else ()
+            for at, dim in enumerate(self.dims):
+                if dim in names:
+                    with subclasses_disabled():
+                        sizes[at] = max(sizes[at], leaf.shape[names.index(dim)])
+        return sizes
 
 
-def shuffled(count: int, by: Array) -> list[int]:
-    """An order that follows from `by`, so that a resumed run and every rank find the same one."""
-    order: list[int] = np.random.RandomState(zlib.crc32(by.data)).permutation(count).tolist()
-    return order
+def spelled(sizes: Array) -> str:
+    return " by ".join(map(str, sizes.tolist()))

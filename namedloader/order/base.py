@@ -73,10 +73,13 @@ class Order:
         options, layers = self._settings.options, layers_of(self._settings.sampler)
         sizes = [getattr(layer, "batch_size", None) for layer in layers]
         shares = [s.num_replicas for s in layers if isinstance(s, DistributedSampler)]
+        total = None if options.budget is None else options.budget.total
+        sizing = self._settings.recipe.sizing
         always: dict[str, object] = {
             "batch size": next((size for size in sizes if type(size) is int), None),
             "drop_last": bool(self._settings.recipe.drop_last),
-            "budget": None if options.budget is None else options.budget.total,
+            # A key of their own would not do for the options: older states lack it, and so pass.
+            "budget": (sizing and sizing.signature) or total,
             "seed": options.seed,
         }
         within: dict[str, object] = {"number of replicas": int(shares[0]) if shares else 1}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
@@ -11,13 +12,18 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from ..collate.budget import Budget, Sizing, shuffled
-from ..collate.collator import collator_behind
+from ..collate.budget import Budget, Sizing, spelled
+from ..collate.collator import NamedCollate, collator_behind
+from ..collate.grouping import Groups, crc_of, shuffled
 from ..inspection import layers_of
 from ..ranks import process_group
 from ..resume.accessors import undisturbed
 from ..tensor.arrays import Array
 from ..wrappers import detached_sampler
+
+# With jitter, an epoch has as many batches as the worst of a few fixed draws needs.
+_FIXED_SEEDS = range(3)
+_MOST_DRAWS = 32
 
 
 class BudgetBatches(data.BatchSampler):
@@ -31,6 +37,9 @@ class BudgetBatches(data.BatchSampler):
     """
 
     _is_dealt = False  # By `ranks=`, whose batches must not depend on the number of ranks.
+    # Whether samples beyond the budget are added to the first batches, for the reader to skip.
+    may_skip = False
+    _worst_draw: tuple[int, int, int] | None = None  # A digest of the samples, a count and a seed.
 
     def __init__(
         self, sampler: Iterable[int], batch_size: None = None, drop_last: bool = False
@@ -39,21 +48,16 @@ class BudgetBatches(data.BatchSampler):
         self.batch_size = batch_size  # type: ignore[assignment]
         self._lengths: dict[int, int] = {}  # By the number of ranks.
 
-    def bind(self, budget: Budget, sizing: Sizing, dataset: object, is_dealt: bool) -> None:
-        self._is_dealt = is_dealt
-        if budget.sizes is None:
-            raise ValueError(
-                "for a map-style dataset, Budget needs sizes=, with one size for each sample."
-            )
-        given = budget.sizes
-        sizes = np.asarray(given if hasattr(given, "__array__") else list(given))
-        count = len(dataset) if isinstance(dataset, Sized) else len(sizes)
-        if sizes.shape != (count,) or (count and (sizes.dtype.kind not in "iu" or sizes.min() < 0)):
-            raise ValueError(
-                f"Budget's sizes= needs one whole number of 0 or more for each of the {count} "
-                f"samples, but has sizes {sizes.shape} of {sizes.dtype}."
-            )
-        self._sizing, self._sizes = sizing, sizes.astype(np.int64)
+    def bind(
+        self, budget: Budget, collator: NamedCollate | None, dataset: object, is_dealt: bool
+    ) -> None:
+        self._is_dealt, self._sizes = is_dealt, _checked_sizes(budget, dataset)
+        self._sizing = Sizing(budget, collator, self._sizes)
+
+    @property
+    def sizing(self) -> Sizing | None:
+        """None until it has been bound."""
+        return vars(self).get("_sizing")
 
     def __len__(self) -> int:
         sampler = self.sampler
@@ -66,17 +70,17 @@ class BudgetBatches(data.BatchSampler):
             # Counting must not change what the sampler, or anything else, draws later.
             with undisturbed(sampler):
                 indices = self._indices(detached_sampler(sampler), in_any_order=True)
-            self._lengths[ranks] = len(self._planned(indices)[2])
+            self._lengths[ranks] = len(self._planned(indices, only_counts=True)[1])
         return self._lengths[ranks]
 
     def __iter__(self) -> Iterator[list[int]]:
-        indices, bounds, mine = self._planned(self._indices(self.sampler))
+        (indices, bounds), mine, beyond = self._planned(self._indices(self.sampler))
         length = self._lengths.setdefault(self._ranks(), len(mine))
         if length != len(mine) and type(self.sampler) not in _PICKING:
             text = f"this epoch has {len(mine)} batches, not {length}: its samples differ."
             warnings.warn(text, stacklevel=2)
         for number in mine:
-            yield indices[bounds[number] : bounds[number + 1]].tolist()
+            yield indices[bounds[number] : bounds[number + 1]].tolist() + beyond.pop(number, [])
 
     def _ranks(self) -> int:
         # Without a DistributedSampler, a framework may yet deal the batches out.
@@ -102,34 +106,97 @@ class BudgetBatches(data.BatchSampler):
             return np.arange(len(sampler))
         return np.fromiter(sampler, np.int64)
 
-    def _planned(self, indices: Array) -> tuple[Array, Array, list[int]]:
-        """The indices by size, the bounds of each batch, and this rank's batches in order."""
+    def _planned(
+        self, indices: Array, only_counts: bool = False
+    ) -> tuple[Groups, list[int], dict[int, list[int]]]:
+        """The batches of indices, the numbers of this rank's in order, and by number the indices
+        that are to be skipped."""
         sizing, sampler, ranks = self._sizing, self.sampler, self._ranks()
-        padded = sizing.padded(self._sizes[indices])
-        if padded.max(initial=0) > sizing.total:
-            at = np.flatnonzero(padded > sizing.total)
-            first = at[indices[at].argmin()]
-            raise sizing.refusal(int(indices[first]), self._sizes[indices[first]], padded[first])
-        order, bounds = sizing.batches(padded, ranks)
-        count = len(bounds) - 1
+        padded = self._padded(indices)
+        is_beyond = sizing.are_beyond(padded)
+        beyond: list[int] = indices[is_beyond].tolist()
+        if beyond:
+            if not self.may_skip or is_beyond.all():
+                raise sizing.refusal(min(beyond), self._sizes[min(beyond)].reshape(-1))
+            indices, padded = indices[~is_beyond], padded[~is_beyond]
         is_in_order = type(sampler) is data.SequentialSampler or not getattr(sampler, "shuffle", 1)
+        if sizing.jitter and not is_in_order:
+            groups, count = self._jittered(indices, padded, only_counts)
+        else:
+            groups = sizing.batches(padded)
+            count = groups.batches
+        order, bounds = groups.split_to(count + -count % ranks)
+        count = len(bounds) - 1
         numbers = list(range(count)) if is_in_order else shuffled(count, indices)
+        skipped = {number: beyond[at::count] for at, number in enumerate(numbers[: len(beyond)])}
         if isinstance(sampler, data.DistributedSampler) and count:
             # Only when every sample is alone in its batch must some be repeated to make up a round.
             numbers += [numbers[i % count] for i in range(-count % ranks)]
             numbers = numbers[sampler.rank :: ranks]
-        return indices[order], bounds, numbers
+        return Groups(indices[order], bounds), numbers, skipped
+
+    def _padded(self, indices: Array) -> Array:
+        # A pickle from release 0.2.0 holds a flat array.
+        return self._sizing.padded(self._sizes[indices].reshape(-1, len(self._sizing.dims)))
+
+    def _jittered(self, indices: Array, padded: Array, only_counts: bool) -> tuple[Groups, int]:
+        """A draw, and the number of batches that it must be split to, which it does not exceed."""
+        sizing, ascending = self._sizing, np.argsort(indices)
+        # The order in which the samples came counts only through the seed.
+        padded, digest = padded[ascending], crc_of(indices[ascending])
+        if self._worst_draw is None or self._worst_draw[0] != digest:
+            worst = max((sizing.batches(padded, seed).batches, seed) for seed in _FIXED_SEEDS)
+            self._worst_draw = digest, *worst
+        _, count, sure_seed = self._worst_draw
+        seeds = (crc_of(indices, draw) for draw in range(0 if only_counts else _MOST_DRAWS))
+        draws = (sizing.batches(padded, seed) for seed in itertools.chain(seeds, [sure_seed]))
+        order, bounds = next(draw for draw in draws if draw.batches <= count)
+        return Groups(ascending[order], bounds), count
+
+
+def _checked_sizes(budget: Budget, dataset: object) -> Array:
+    given = budget.sizes
+    if given is None:
+        raise ValueError(
+            "for a map-style dataset, Budget needs sizes=, with one size for each sample."
+        )
+    sizes = np.asarray(given if hasattr(given, "__array__") else list(given))
+    count = len(dataset) if isinstance(dataset, Sized) else len(sizes)
+    if sizes.shape != (count,) or (count and sizes.dtype.kind not in "iuf"):
+        raise ValueError(
+            f"Budget's sizes= needs one number for each of the {count} samples, but has sizes "
+            f"{sizes.shape} of {sizes.dtype}."
+        )
+    is_float = count and sizes.dtype.kind == "f"
+    sizes = sizes.astype(np.float64 if is_float else np.int64).reshape(count, 1)
+    wrong = np.flatnonzero(~((sizes >= 0) & (sizes < 2**62)).all(axis=1))
+    if len(wrong):
+        raise ValueError(
+            f"Budget's sizes= gives {spelled(sizes[wrong[0]])} for sample {wrong[0]}. A size is "
+            "a finite number of 0 or more."
+        )
+    return sizes
 
 
 _PICKING = (data.RandomSampler, data.WeightedRandomSampler)
+
+
+def budget_batches_in(batch_sampler: object) -> BudgetBatches | None:
+    """A framework may have wrapped it."""
+    return next((s for s in layers_of(batch_sampler) if isinstance(s, BudgetBatches)), None)
+
+
+def allow_skipping(batch_sampler: object) -> None:
+    if (ours := budget_batches_in(batch_sampler)) is not None:
+        ours.may_skip = True
 
 
 def batch_by_size(
     loader: data.DataLoader[Any], budget: Budget, batch_sampler: object, is_dealt: bool
 ) -> None:
     """Put the budget in the place of a new loader's `batch_size`."""
-    ours = [layer for layer in layers_of(batch_sampler) if isinstance(layer, BudgetBatches)]
-    is_foreign = batch_sampler is not None and not ours
+    ours = budget_batches_in(batch_sampler)
+    is_foreign = batch_sampler is not None and ours is None
     if loader.batch_size not in (1, None) or loader.drop_last or is_foreign:
         raise ValueError("budget= takes the place of batch_size, batch_sampler and drop_last.")
     if isinstance(loader.dataset, data.IterableDataset):
@@ -137,9 +204,7 @@ def batch_by_size(
             raise ValueError("a stream is measured as it is read. Drop Budget's sizes=.")
         vars(loader).update(batch_size=None, batch_sampler=None)
         return
-    if not ours:
-        ours = [BudgetBatches(loader.sampler)]
-        vars(loader).update(batch_size=None, batch_sampler=ours[0])
-    ours[0].bind(
-        budget, Sizing(budget, collator_behind(loader.collate_fn)), loader.dataset, is_dealt
-    )
+    if ours is None:
+        ours = BudgetBatches(loader.sampler)
+        vars(loader).update(batch_size=None, batch_sampler=ours)
+    ours.bind(budget, collator_behind(loader.collate_fn), loader.dataset, is_dealt)

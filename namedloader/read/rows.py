@@ -13,8 +13,10 @@ from ..resume.own_state import OwnState, StateFailure, StateSchedule, own_state
 from ..resume.position import SourcePosition, Task
 from ..wrappers import set_epoch_of
 from .duplicates import GeneratorWatch, Watch
-from .reader import UNSEEDED, Read, Reader
-from .records import Start
+from .reader import UNSEEDED, Host, Read, Reader
+from .recipe import Recipe
+from .records import Skipped, Start
+from .stale import SizeWatch
 from .status import PLACE, READING, shown
 from .tables import behind_subsets, gatherer, inner_indices
 
@@ -35,6 +37,12 @@ class RowReader(Reader):
     # Only where reading runs ahead of the loop. Otherwise the dataset is asked when the loader is.
     _position: SourcePosition | None = None
     _last_good: Sequence[object] = ()  # An index, for a dataset whose keys are not numbers.
+
+    def __init__(self, recipe: Recipe, host: Host) -> None:
+        super().__init__(recipe, host)
+        self._size_watch: SizeWatch | None = None
+        if (sizing := recipe.sizing) is not None and (sizes := sizing.sizes) is not None:
+            self._size_watch = SizeWatch(sizing, sizes, host.context.warn)
 
     def restore(self, start: Start) -> None:
         super().restore(start)
@@ -88,9 +96,29 @@ class RowReader(Reader):
         # __getitems__ may return another number of samples than it was asked for.
         return indices if is_sized and len(samples) == len(indices) else None
 
+    def check_batch(self, read: Read, batch: object) -> None:
+        if self._size_watch is not None and self.dataset_indices(read) is not None:
+            self._size_watch.after(batch, read.samples, read.indices)
+
     def read(self, task: Task) -> Read:
-        dataset, indices = self._recipe.dataset, task.indices
         self._has_read = True
+        sizing, indices = self._recipe.sizing, task.indices
+        if sizing is None or not sizing.beyond or sizing.beyond.isdisjoint(indices):
+            return self._rows(indices)
+        assert sizing.sizes is not None
+        refusals = {i: sizing.refusal(i, sizing.sizes[i]) for i in indices if i in sizing.beyond}
+        if not self._recipe.may_skip:
+            return Read((), indices, error=refusals[min(refusals)])
+        within = [index for index in indices if index not in refusals]
+        read = self._rows(within) if within else Read((), ())
+        read.skipped = [
+            *(Skipped(i, refusals[i]) for i in indices if i in refusals),
+            *(read.skipped or ()),
+        ]
+        return read
+
+    def _rows(self, indices: Any) -> Read:
+        dataset = self._recipe.dataset
         if not self._recipe.is_batched:
             return self._each(dataset, [indices], [indices])
         self._host.status[PLACE] = READING

@@ -31,6 +31,8 @@ class StreamReader(Reader):
         super().restore(start)
         dataset, host, position = self._recipe.dataset, self._host, start.position
         self._seed, self._count = start.seed, 0
+        # A stream that repeats itself must get another jitter in each epoch all the same.
+        self._salt = derived(start.seed, start.epoch_number) % 2**32
         if start.reason == "epoch" and self._cursor is not None:
             position = self._cursor.position.carried_over()  # It has read further than the loop.
         accessors = accessors_of(dataset)
@@ -146,12 +148,14 @@ class StreamReader(Reader):
 
     def _by_size(self, window: Read) -> list[Read]:
         assert self._recipe.sizing is not None
-        groups, refusals = self._recipe.sizing.grouped(window.samples, window.indices)
-        reads = [
-            Read([window.samples[i] for i in group], [window.indices[i] for i in group])
-            for group in groups
-        ]
-        reads = [*(Read((), (), error=error) for error in refusals), *reads] or [Read((), ())]
+        samples, indices = window.samples, window.indices
+        groups, errors, refusals = self._recipe.sizing.grouped(samples, indices, self._salt)
+        if self._recipe.may_skip:
+            window.skip(refusals)
+        else:
+            errors += refusals.values()
+        reads = [Read([samples[i] for i in group], [indices[i] for i in group]) for group in groups]
+        reads = [*(Read((), (), error=error) for error in errors), *reads] or [Read((), ())]
         reads[0].slowest, reads[0].skipped = window.slowest, window.skipped
         return reads
 

@@ -30,6 +30,10 @@ def by_size(dataset=TEXTS, total=2048, **options):
     )
 
 
+def sized(sizes, **options):
+    return NamedDataLoader(range(len(sizes)), budget=Budget("t", 9, sizes=sizes), **options)
+
+
 def groups(batches):
     return [batch["id"].tolist() for batch in batches]
 
@@ -105,7 +109,14 @@ def test_ranks_share_the_samples_and_the_number_of_steps(cls, ranks):
         (lambda: by_size(batch_size=4), "takes the place of batch_size"),
         (lambda: by_size(range(3)), "each of the 3 samples"),
         (lambda: NamedDataLoader([1], budget=Budget("t", 9)), "needs sizes="),
-        (lambda: NamedDataLoader([1], budget=Budget("t", 9, sizes=[0.5])), "whole number"),
+        (lambda: NamedDataLoader([1], budget=Budget("t", 9, sizes=["1"])), "one number"),
+        (lambda: sized([1, float("nan")]), "nan for sample 1"),
+        (lambda: sized([1, -2]), "-2 for sample 1"),
+        (lambda: sized([0.5], pad=Pad("t", to=4)), "what Pad's to= costs"),
+        (lambda: Budget("t", float("inf")), "positive integer or float"),
+        (lambda: Budget("t", 9, max_samples=0), "max_samples is a positive integer"),
+        (lambda: Budget("t", 9, jitter=10), "from 0 to 1"),
+        (lambda: Budget("t", 9, jitter=True), "from 0 to 1"),
         (
             lambda: NamedDataLoader(Stream(), budget=Budget("t", 9, sizes=[1])),
             "Drop Budget's sizes",
