@@ -19,7 +19,7 @@ from .collate.options import ConcatOption, PadOption
 from .device import targets
 from .integrations import lightning
 from .order.base import Order
-from .order.budget import batch_by_size
+from .order.budget import allow_skipping, batch_by_size
 from .order.kinds import order_for
 from .order.share import require_undivided
 from .ranks import RanksOption, Uneven, validated_ranks
@@ -130,6 +130,8 @@ class NamedDataLoader(HookedLoader[T]):
         )
         if budget is not None:
             batch_by_size(self, budget, batch_sampler, ranks is not None)
+        if max_skipped:
+            allow_skipping(self.batch_sampler)
         if ranks is not None:
             require_undivided(index_sampler(self))
         # Lightning rebuilds a loader from the attributes that are named after its arguments.

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..collate.budget import Budget, Sizing
 from ..collate.collator import NamedCollate, collator_behind
 from ..inspection import is_stateful
+from ..order.budget import budget_batches_in
 
 
 class Recipe(NamedTuple):
@@ -24,7 +25,7 @@ class Recipe(NamedTuple):
     batch_size: int | None
     drop_last: bool
     budget: Budget | None
-    sizing: Sizing | None  # The budget of a stream.
+    sizing: Sizing | None  # Also where a framework has kept only the budget's batch sampler.
     may_skip: bool
     fills: bool  # Whether a batch that loses every sample becomes filler.
     index_key: str | None  # Of the field with each row's index.
@@ -42,6 +43,8 @@ class Recipe(NamedTuple):
         is_stream = isinstance(loader.dataset, IterableDataset)
         collator = collator_behind(loader.collate_fn)
         sizing = Sizing(budget, collator) if is_stream and budget is not None else None
+        if (batches := budget_batches_in(loader.batch_sampler)) is not None:
+            sizing = batches.sizing
         return cls(
             dataset=loader.dataset,
             collate_fn=loader.collate_fn,
