@@ -1,9 +1,10 @@
-"""Padding against `pad_sequence`, and the cost of alignment."""
+"""Padding against `pad_sequence`, the cost of alignment, and the padding that a budget leaves."""
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from namedloader import NamedCollate, Pad, named, named_collate
+from namedloader import Budget, NamedCollate, NamedDataLoader, Pad, named, named_collate
 
 from . import measure
 
@@ -12,6 +13,55 @@ def by_hand(sequences):
     padded = pad_sequence(sequences, batch_first=True)
     lengths = torch.tensor([len(sequence) for sequence in sequences])
     return padded, torch.arange(padded.shape[1]) < lengths[:, None]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    """Samples that take no memory, in the same order each time."""
+
+    def __init__(self, sizes):
+        self.sizes = sizes
+
+    def __iter__(self):
+        return ({"x": torch.ones(()).expand(*row), "id": i} for i, row in enumerate(self.sizes))
+
+
+def budget_row(label, dims, sizes, total, is_stream=False, **options):
+    budget = Budget(dims, total, sizes=None if is_stream else sizes, **options)
+    sizes = sizes.reshape(len(sizes), -1)
+    if is_stream:
+        collation = {"names": {"x": dims}, "as_list": "x"}
+        loader = NamedDataLoader(Stream(sizes.tolist()), budget=budget, **collation)
+        first, second = ([batch["id"].tolist() for batch in loader] for _ in range(2))
+    else:
+        loader = NamedDataLoader(range(len(sizes)), shuffle=True, budget=budget)
+        first, second = (list(loader.batch_sampler) for _ in range(2))
+    same = len({*map(frozenset, first)} & {*map(frozenset, second)}) / len(second)
+    cost = sum(len(batch) * sizes[batch].max(axis=0).prod() for batch in second)
+    padding, full = 1 - sizes.prod(axis=1).sum() / cost, cost / total / len(second)
+    return [label, len(second), 100 * same, 100 * padding, 100 * full]
+
+
+def budgets(rounds):
+    header = ["", "batches", "% the same next epoch", "% padding (under 10)", "% of the total used"]
+    lengths = np.random.default_rng(0).lognormal(7, 0.7, 10_000).astype(int).clip(1, 8000)
+    rows = [
+        budget_row(
+            f"{kind}, jitter={jitter}", "t", lengths, 24_000, kind == "stream", jitter=jitter
+        )
+        for kind in ("map-style", "stream")
+        for jitter in (0, 0.05, 0.1, 0.15, 0.2)
+    ]
+    measure.print_table("A budget on 10,000 log-normal lengths", header, rows)
+
+    samples = [{"ids": torch.ones(length, dtype=torch.int64)} for length in lengths[:2000] // 8]
+    collation = {"names": {"ids": ("t",)}, "pad": "t"}
+    budget = Budget("t", 4096, sizes=lengths[:2000] // 8)
+    checked = NamedDataLoader(samples, budget=budget, **collation)
+    unchecked = NamedDataLoader(samples, batch_sampler=list(checked.batch_sampler), **collation)
+    _, ours, plain = measure.call_ratio(lambda: list(checked), lambda: list(unchecked), rounds, 1)
+    row = ["token ids", *(1e6 * seconds / len(checked) for seconds in (plain, ours))]
+    header = ["", "ready lists, us a batch", "planned and checked, us a batch"]
+    measure.print_table("Planning, and the check for stale sizes", header, [row])
 
 
 def run(options):
@@ -40,3 +90,4 @@ def run(options):
     allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
     header = ["", "time over one stack", "bytes allocated over the batch's"]
     measure.print_table("Alignment", header, [["HWC beside CHW", ratio, allocated / batch.nbytes]])
+    budgets(rounds)
