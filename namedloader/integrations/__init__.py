@@ -1,5 +1,6 @@
 """All that knows a framework: Lightning, Accelerate and the Hugging Face Trainer."""
 
-from .accelerate import TrainerMixin, upgrade
+from .accelerate import upgrade
+from .trainer import TrainerMixin
 
 __all__ = ["TrainerMixin", "upgrade"]

@@ -1,4 +1,4 @@
-"""Puts the loaders that Accelerate and the Hugging Face Trainer make on our pipeline."""
+"""Puts the loaders that Accelerate makes on our pipeline."""
 
 from __future__ import annotations
 
@@ -28,7 +28,6 @@ from ..resume.generators import preserving_globals
 
 _ORDER = ("self", "dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
 _COPIED = [name for name in inspect.signature(DataLoader.__init__).parameters if name not in _ORDER]
-_RUN = ("seed", "max_skipped", "worker_method", "device")
 _TORCHDATA = "torchdata.stateful_dataloader.stateful_dataloader"
 
 
@@ -189,24 +188,3 @@ def _unskipped(sampler: Any) -> tuple[object, int] | None:
     while type(sampler) is skipping:
         sampler, count = sampler.batch_sampler, count + sampler.skip_batches
     return sampler, count
-
-
-class TrainerMixin:
-    """Upgrades each loader of a Hugging Face ``Trainer``, or of a subclass. List it first:
-    ``class FastTrainer(TrainerMixin, Trainer)``."""
-
-    def get_train_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        return upgrade(super().get_train_dataloader(*args, **kwargs))  # type: ignore[misc]
-
-    def get_resumed_dataloader(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        resumed = super().get_resumed_dataloader(dataloader, *args, **kwargs)  # type: ignore[misc]
-        before, after = (getattr(each, "base_dataloader", each) for each in (dataloader, resumed))
-        # Skipping makes a stock loader, which has lost the options of the one that it resumes.
-        is_lost = isinstance(before, NamedDataLoader) and not isinstance(after, NamedDataLoader)
-        return upgrade(resumed, **{name: getattr(before, name) for name in _RUN if is_lost})
-
-    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        return upgrade(super().get_eval_dataloader(*args, **kwargs))  # type: ignore[misc]
-
-    def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        return upgrade(super().get_test_dataloader(*args, **kwargs))  # type: ignore[misc]
