@@ -104,6 +104,7 @@ class Fetcher:
         self._status[PLACE] = COLLATING
         if read.error is None:
             self._collate(task, read, delivery)
+        delivery.is_filler = task.is_filler or delivery.outcome == "nothing"
         if delivery.outcome == "nothing" and self._recipe.fills:
             self._fill(task, delivery)
         if read.error is not None:

@@ -67,6 +67,7 @@ class Delivery:
     warnings: dict[str, str] | None = None  # Texts, by a key under which each is shown once.
     fingerprints: dict[str, int] | None = None  # Of what should differ between workers.
     changes: Changes | None = None  # To the dataset's position, by this batch.
+    is_filler: bool = False
     # The fields from here on do not cross to another process as they are.
     error: BaseException | None = None
     skipped: list[Skipped] | None = None

@@ -60,8 +60,8 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         return self
 
     def __len__(self) -> int:
-        whole = self._order.length(lambda: len(self._settings.sampler))  # type: ignore[arg-type]
-        return whole - self._settings.first_task
+        sampler, first_task = self._settings.sampler, self._settings.first_task
+        return self._order.length(lambda: len(sampler) - first_task)  # type: ignore[arg-type]
 
     def __reduce__(self) -> str:
         raise NotImplementedError("an iterator cannot be pickled. Save loader.state_dict().")
@@ -126,6 +126,7 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
             if delivery.outcome == "batch":
                 stats.batches += 1
                 progress.previous, progress.position = progress.position, position
+                progress.fillers = delivery.is_filler, progress.fillers[0]
                 return delivery.batch
             if delivery.error is not None:
                 try:

@@ -70,9 +70,8 @@ class Window:
 
     def open_filler(self, batch: object) -> Slot:
         """Open a task that no worker needs to answer."""
-        slot = Slot(
-            Task(-1, None, None, is_filler=True), 0, self.drawn, Delivery(0, -1, 0, batch=batch)
-        )
+        delivery = Delivery(0, -1, 0, is_filler=True, batch=batch)
+        slot = Slot(Task(-1, None, None, is_filler=True), 0, self.drawn, delivery)
         self.open[slot.task.number] = slot
         return slot
 
