@@ -17,7 +17,7 @@ from .collate.budget import Budget
 from .collate.collator import DEFAULTS, CollateFunction, chosen_collate_fn
 from .collate.options import ConcatOption, PadOption
 from .device import targets
-from .integrations import lightning
+from .integrations import callers
 from .order.base import Order
 from .order.budget import allow_skipping, batch_by_size
 from .order.kinds import order_for
@@ -176,7 +176,7 @@ class NamedDataLoader(HookedLoader[T]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch that was handed over, as plain data."""
-        return self._state_at(lightning.saving_moment())
+        return self._state_at(callers.saving_moment())
 
     def _state_at(self, moment: Moment) -> dict[str, Any]:
         return saved_state(Settings.of(self, self.__options), self.__run, moment)
@@ -213,7 +213,7 @@ class NamedDataLoader(HookedLoader[T]):
             raise AssertionError("prefetch_factor must be greater than 0.")
         settings = Settings.of(self, self.__options)
         settings.choose_devices(self, self.target_device)
-        lightning.before_iter(self, settings, self.__run)
+        callers.before_iter(self, settings, self.__run)
         return LoaderIterator(self, settings, self.__run)
 
 
