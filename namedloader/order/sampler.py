@@ -23,7 +23,7 @@ from ..wrappers import set_epoch_of
 from .base import IndexOrder
 
 # These draw from no global generator but torch's, and from that only for their first index.
-_KNOWN = {
+KNOWN_SAMPLERS = {
     list,
     range,
     data.BatchSampler,
@@ -40,7 +40,7 @@ class SamplerOrder(IndexOrder):
 
     @functools.cached_property
     def _is_known(self) -> bool:
-        return _KNOWN.issuperset(map(type, layers_of(self._settings.sampler)))
+        return KNOWN_SAMPLERS.issuperset(map(type, layers_of(self._settings.sampler)))
 
     def begin(self, position: Position) -> None:
         self._set_up(position)

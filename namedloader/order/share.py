@@ -18,7 +18,8 @@ from ..resume.position import BatchSizes, Fingerprint, Position, Resumption, Tas
 from ..resume.replay import Chunk
 from ..resume.stored import ALL_RANKS
 from .base import Order
-from .sampler import SamplerOrder, several
+from .budget import BudgetBatches
+from .sampler import KNOWN_SAMPLERS, SamplerOrder, several
 
 
 class Step(NamedTuple):
@@ -69,6 +70,7 @@ class RankShare(Order):
 
     def fingerprint(self) -> Fingerprint:
         always, within, key = super().fingerprint()
+        always["seed"] = self._settings.order_seed
         if plain_batching(self._settings.sampler) is not None:
             del always["batch size"]
         # A dataset's own state differs between the ranks.
@@ -101,9 +103,11 @@ class SamplerShare(RankShare, SamplerOrder):
     may_differ_between_ranks = True
 
     def _set_up(self, position: Position) -> None:
+        if self._settings.num_workers and not self._settings.uses_processes:
+            _require_fit_for_threads(self._settings.sampler)
         self._plan_batch_sizes(position)
         super()._set_up(position)
-        self.first_step_crc = None
+        self.first_step_crc, self._epoch = None, position.seeds.epoch
 
     def restore(self, resumption: Resumption) -> None:
         super().restore(resumption._replace(is_own_rank=True))  # All ranks have one order.
@@ -119,7 +123,7 @@ class SamplerShare(RankShare, SamplerOrder):
 
     def _next_step(self) -> Step:
         rank, world_size = self._settings.ranks
-        count, crc, kept = 0, 0, None
+        count, crc, kept = 0, self._epoch % 2**32, None
         for task in itertools.islice(iter(self._next_of_sampler, None), world_size):
             kept = task if count in (0, rank) else kept
             count += 1
@@ -129,6 +133,17 @@ class SamplerShare(RankShare, SamplerOrder):
         if self.first_step_crc is None:
             self.first_step_crc = crc
         return Step(count, kept)
+
+
+def _require_fit_for_threads(sampler: object) -> None:
+    """Torch's samplers and a budget draw all that they need before a thread has its first task."""
+    for layer in layers_of(sampler):
+        if type(layer) not in KNOWN_SAMPLERS and type(layer) is not BudgetBatches:
+            raise ValueError(
+                f"ranks= with worker_method='thread' takes only torch's own samplers, not "
+                f"{type(layer).__name__}. It may draw from the global generators while the "
+                "threads do, and so give each rank another order. Use processes."
+            )
 
 
 def require_undivided(sampler: object) -> None:

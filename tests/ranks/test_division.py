@@ -94,9 +94,31 @@ def test_workers_change_nothing():
 
 def test_the_seed_is_0_unless_given():
     assert epoch_of(job("weighted", 2, seed=None)) == epoch_of(job("weighted", 1, seed=0))
-    threads = job("shuffled", 2, seed=None, num_workers=2, worker_method="thread")
-    found, expected = epoch_of(threads), epoch_of(job("shuffled", 1, seed=0))
-    assert [[row[0] for row in b] for b in found] == [[row[0] for row in b] for b in expected]
+
+
+THREADS = {"seed": None, "num_workers": 2, "worker_method": "thread"}
+
+
+@pytest.mark.parametrize("order", ["shuffled", "weighted", "budget"])
+def test_threads_have_the_order_of_seed_0(order):
+    def indices(batches):
+        return [[row[0] for row in batch] for batch in batches]
+
+    alone = job(order, 1, seed=0)
+    expected = [indices(epoch_of(alone)) for _ in range(3)]
+    # The ranks share this process's generators, so each takes its epoch in turn.
+    threads = job(order, 2, persistent_workers=True, uneven="keep", **THREADS)
+    for epoch in expected[:2]:
+        assert [indices(epoch_of([rank])) for rank in threads] == [epoch[::2], epoch[1::2]]
+    first = indices(next(steps_of(threads[:1])))
+    (processes,) = job(order, 1, seed=None)
+    processes.load_state_dict(threads[0].state_dict())
+    assert (first, indices(epoch_of([processes]))) == (expected[2][:1], expected[2][2:])
+
+
+def test_threads_refuse_a_sampler_that_may_share_their_generators():
+    with pytest.raises(ValueError, match=r"not InChunks.*Use processes"):
+        epoch_of(job("batch sampler", 2, **THREADS))
 
 
 @settings(max_examples=40)
