@@ -60,8 +60,19 @@ def lists_samples(batch: object, samples: Sequence[object]) -> bool:
     return len(batch) == len(samples) and all(map(operator.is_, batch, samples))
 
 
-def mark_as_filler(batch: Any, key: str) -> None:
+def _fields_and_place(batch: object, key: str) -> tuple[dict[Any, Any], object]:
+    """The fields of a batch that `with_index` has made, and which of them is the index."""
     kind = kind_of(batch)
     assert kind is not None
     fields = dict(items_of(batch, kind))
-    fields[len(fields) - 1 if kind is Kind.SEQUENCE else key].fill_(FILLER)
+    return fields, len(fields) - 1 if kind is Kind.SEQUENCE else key
+
+
+def mark_as_filler(batch: object, key: str) -> None:
+    fields, place = _fields_and_place(batch, key)
+    fields[place].fill_(FILLER)
+
+
+def without_index(batch: object, key: str) -> list[object]:
+    fields, place = _fields_and_place(batch, key)
+    return [field for name, field in fields.items() if name != place]

@@ -8,6 +8,8 @@ or begun the next, is noticed, and never taken to be in step.
 from __future__ import annotations
 
 import contextlib
+import ctypes
+from collections import deque
 from collections.abc import Iterator
 from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
@@ -34,53 +36,85 @@ class Message(NamedTuple):
     fingerprint: int
 
 
+class _Round(NamedTuple):
+    """One message of every rank's, which are in the table once the work is done."""
+
+    work: Work
+    table: torch.Tensor
+    gloo: object
+
+
+# A gloo group's destructor waits for its open rounds. The other ranks may not answer before they
+# have seen this one go on or die, so these outlast their loader, and the interpreter too.
+_OPEN_ROUNDS: dict[int, _Round] = {}
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_OPEN_ROUNDS))
+
+
 class Channel:
     """Making one waits for the other ranks to make theirs."""
 
     def __init__(self, group: ProcessGroup) -> None:
         self.group, self.is_broken = group, False
         self._serial = 0
-        self._posted: tuple[Work, torch.Tensor] | None = None  # It outlasts an interrupt.
+        self._unread: deque[_Round] = deque()  # They outlast an interrupt.
+        self._left: set[int] = set()  # The serials of the loops that some rank has left.
         with self._explained():
             self._gloo = separate_gloo_group(group)
 
     def next_serial(self) -> int:
-        self._serial, self._posted = self._serial + 1, None
+        self._serial += 1
         return self._serial
 
     def exchange(self, mine: Message) -> list[Message] | None:
         """Every rank's message for this step, or None if a rank has left the loop."""
-        while True:
+        while mine.serial not in self._left:
             with self._explained(), Unintercepted():
-                work, table = self._posted = self._posted or self._post(mine)
-                work.wait()
-                messages, self._posted = list(map(Message._make, table.tolist())), None
-            left = {each.serial for each in messages if each.status == Status.HAS_LEFT}
+                if not self._unread:
+                    self._post(mine)
+                self._unread[0].work.wait()
+                messages = list(map(Message._make, self._unread[0].table.tolist()))
             present = [each.serial for each in messages if each.status != Status.HAS_LEFT]
-            if mine.serial in left or max(present) > mine.serial:
-                return None
+            latest = max(present, default=0)
+            self._left.update(
+                each.serial
+                for each in messages
+                if each.status == Status.HAS_LEFT or each.serial < latest
+            )
+            self._unread.popleft()
             # Otherwise a rank was still closing another loop, and has yet to come to this step.
             if present.count(mine.serial) == len(messages):
                 return messages
+        return None
 
     def leave(self, serial: int) -> None:
         """Say so without waiting, since the others may not ask for a long time."""
-        if not self.is_broken:
+        if not self.is_broken and serial not in self._left:
             with Unintercepted():
                 self._post(Message(serial, Status.HAS_LEFT, 0))
 
-    def _post(self, mine: Message) -> tuple[Work, torch.Tensor]:
+    def _post(self, mine: Message) -> None:
+        for key, earlier in list(_OPEN_ROUNDS.items()):
+            if earlier.work.is_completed():
+                _OPEN_ROUNDS.pop(key, None)
         table = torch.zeros(self._gloo.size(), len(mine), dtype=torch.int64, device="cpu")
         table[self._gloo.rank()] = torch.tensor(mine, device="cpu")
-        return self._gloo.allreduce([table]), table
+        posted = _Round(self._gloo.allreduce([table]), table, self._gloo)
+        self._unread.append(posted)
+        _OPEN_ROUNDS[id(posted)] = posted
 
-    def broadcast(self, data: bytes, root: int) -> bytes:
-        """The root's data."""
+    # These are no collectives, since the garbage collector may call `leave` between any two lines.
+
+    def send(self, data: bytes, rank: int) -> None:
         with self._explained(), Unintercepted():
-            size = torch.tensor([len(data)], device="cpu")
-            self._gloo.broadcast(size, root).wait()
-            buffer = bytearray(data if self._gloo.rank() == root else int(size))
-            self._gloo.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), root).wait()
+            self._gloo.send([torch.tensor([len(data)], device="cpu")], rank, 0).wait()
+            self._gloo.send([torch.frombuffer(bytearray(data), dtype=torch.uint8)], rank, 0).wait()
+
+    def receive(self, rank: int) -> bytes:
+        with self._explained(), Unintercepted():
+            size = torch.tensor([0], device="cpu")
+            self._gloo.recv([size], rank, 0).wait()
+            buffer = bytearray(int(size))
+            self._gloo.recv([torch.frombuffer(buffer, dtype=torch.uint8)], rank, 0).wait()
         return bytes(buffer)
 
     @contextlib.contextmanager
@@ -92,5 +126,5 @@ class Channel:
             raise RuntimeError(
                 "the loader has lost touch with another rank, which has died or has not come to "
                 "this step within the process group's timeout. With ranks=, every rank must "
-                "iterate the loader at the same points of the program."
+                "iterate the loader at the same points of the program, even for a peek."
             ) from error

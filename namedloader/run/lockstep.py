@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from ..collate.index import mark_as_filler
+from ..collate.index import mark_as_filler, without_index
 from ..order.base import Order
 from ..read.duplicates import fingerprint_of
 from ..read.records import Delivery
@@ -19,8 +20,20 @@ from .history import History
 
 Verdict = Literal["go on", "fill", "end"]
 
-# Ranks are compared over this many batches, since the shares of a constant stream look alike.
-_COMPARED_STEPS = 2
+# The digest of the last first step that all ranks of a channel had in common.
+_AGREED = weakref.WeakKeyDictionary[Channel, int]()
+
+
+class _NoFiller(NamedTuple):
+    reason: str
+
+
+def _pickled(batch: object) -> bytes:
+    """A rank is waiting for it, so a failure is sent too."""
+    try:
+        return dumps(batch)
+    except Exception as error:
+        return dumps(_NoFiller(repr(error)))
 
 
 class Lockstep:
@@ -34,6 +47,7 @@ class Lockstep:
         self._verdicts: dict[int, Verdict] = {}  # The latest, so that a step can be asked again.
         self._fingerprints: list[list[int]] = []
         self._filler: bytes | None = None
+        self._filled: set[int] = set()  # The ranks that have their filler.
         self._is_over = False
 
     def verdict(self, step: int, delivery: Delivery | None) -> Verdict:
@@ -43,8 +57,12 @@ class Lockstep:
         return self._verdicts[step]
 
     def _agreed(self, delivery: Delivery | None) -> Verdict:
-        is_compared = len(self._fingerprints) < _COMPARED_STEPS
-        fingerprint = fingerprint_of(delivery.batch) if is_compared and delivery else None
+        # The shares of a constant stream look alike, so some worker must have given two batches.
+        is_compared = len(self._fingerprints) <= self._settings.copies
+        fingerprint, key = None, self._settings.recipe.index_key
+        if is_compared and delivery is not None:
+            batch = delivery.batch
+            fingerprint = fingerprint_of(batch if key is None else without_index(batch, key))
         status = Status.HAS_ENDED if delivery is None else Status.HAS_BATCH
         mine = Message(self._serial, status, -1 if fingerprint is None else fingerprint)
         messages = self._channel.exchange(mine)
@@ -52,17 +70,25 @@ class Lockstep:
         is_short = len(holders) < self._settings.ranks.world_size
         self._is_over = not holders or (is_short and self._settings.options.uneven == "drop")
         if messages is None:
-            self._warn("left", "another rank has left the loop, so the epoch ends here too.")
+            self._warn("left", "a rank has left the loop, so the epoch ends here too.")
         elif is_compared:
             self._compare([message.fingerprint for message in messages])
         if self._is_over:
             return "end"
-        if is_short and self._filler is None:
-            # A rank may have had no batch at all, so the filler is one of another rank's.
-            is_root = delivery is not None and holders[0] == self._settings.ranks.rank
-            data = dumps(delivery.batch) if is_root and delivery else b""
-            self._filler = self._channel.broadcast(data, holders[0])
+        if is_short:
+            self._share_filler(holders, delivery)
         return "fill" if delivery is None else "go on"
+
+    def _share_filler(self, holders: list[int], delivery: Delivery | None) -> None:
+        """A rank may have had no batch at all, so its filler is one of another rank's."""
+        rank, world_size = self._settings.ranks
+        short = sorted(set(range(world_size)).difference(holders, self._filled))
+        for taker, giver in zip(short, itertools.cycle(holders)):
+            if rank == taker:
+                self._filler = self._channel.receive(giver)
+            elif rank == giver and delivery is not None:
+                self._channel.send(_pickled(delivery.batch), taker)
+        self._filled.update(short)
 
     def _compare(self, fingerprints: list[int]) -> None:
         self._fingerprints.append(fingerprints)
@@ -79,6 +105,11 @@ class Lockstep:
     def filler(self) -> object:
         assert self._filler is not None
         batch = loads(self._filler)
+        if isinstance(batch, _NoFiller):
+            raise RuntimeError(
+                "this rank's stream has ended, and another rank's batch cannot be pickled to serve "
+                f"as filler ({batch.reason}). Pass uneven='drop', or keep that out of the batch."
+            )
         if self._settings.recipe.index_key is not None:
             mark_as_filler(batch, self._settings.recipe.index_key)
         return batch
@@ -101,7 +132,9 @@ class Leaving:
         return self
 
     def __next__(self) -> object:
-        return next(self._iterator)
+        iterator = self._iterator
+        del self  # Or the traceback of a batch's error would keep the other ranks waiting.
+        return next(iterator)
 
     def __len__(self) -> int:
         return len(self._iterator)  # type: ignore[arg-type]
@@ -129,14 +162,17 @@ def agreement(
     if is_stepped:
         return Lockstep(history.channel(settings.group), settings, history.warn_once), None
     if order.may_differ_between_ranks:
-        channel = history.channel(settings.group)
-        return None, functools.partial(_require_same_order, channel, channel.next_serial(), order)
+        return None, functools.partial(_require_same_order, history.channel(settings.group), order)
     return None, None
 
 
-def _require_same_order(channel: Channel, serial: int, order: Order) -> None:
+def _require_same_order(channel: Channel, order: Order) -> None:
     """Compare the ranks' first steps through a sampler."""
-    messages = channel.exchange(Message(serial, Status.HAS_BATCH, order.first_step_crc or 0)) or []
+    crc = order.first_step_crc or 0
+    # A rank that has peeked comes to this step twice, and the others only once.
+    if crc == _AGREED.get(channel):
+        return
+    messages = channel.exchange(Message(0, Status.HAS_BATCH, crc)) or []
     differing = [
         r for r, each in enumerate(messages) if each.fingerprint != messages[0].fingerprint
     ]
@@ -146,3 +182,4 @@ def _require_same_order(channel: Channel, serial: int, order: Order) -> None:
             "overlap. With ranks=, it must give the whole epoch, and the same one on every rank: "
             "seed its generator alike, and call set_epoch everywhere."
         )
+    _AGREED[channel] = crc

@@ -1,0 +1,257 @@
+"""A plain stream on three real ranks. This file is also the script that they run."""
+
+import copy
+import dataclasses
+import gc
+import itertools
+import threading
+import warnings
+
+import pytest
+import torch
+from launching import gathered, launch, run_scenarios
+from torch import distributed, nn
+from torch.utils.data import IterableDataset, get_worker_info
+
+from namedloader import NamedDataLoader, named, names_of
+from support import identity, warned
+
+WAYS = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
+
+
+class Numbers(IterableDataset):
+    """Rank r gives `lengths[r]` numbers from 100 r on, in pairs that go to the workers in turn."""
+
+    def __init__(self, lengths, sample=identity):
+        self.rank, self.sample = distributed.get_rank(), sample
+        self.length = lengths[self.rank]
+
+    def __iter__(self):
+        info = get_worker_info()
+        for i in range(self.length):
+            if info is None or i // 2 % info.num_workers == info.id:
+                yield self.sample(100 * self.rank + i)
+
+
+def loader_of(lengths, sample=identity, **options):
+    return NamedDataLoader(Numbers(lengths, sample), 2, ranks="auto", **options)
+
+
+def own(count):
+    return list(range(100 * distributed.get_rank(), 100 * distributed.get_rank() + count))
+
+
+def ddp_step():
+    model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+    return lambda values: model(values.float()[:, None]).sum().backward()
+
+
+def ranks_end_together():
+    step, rank = ddp_step(), distributed.get_rank()
+    for lengths, way in itertools.product([(3, 9, 6), (0, 4, 1), (0, 0, 0)], WAYS):
+        steps = [-(-length // 2) for length in lengths]
+        for uneven, count in (("pad", max(steps)), ("drop", min(steps))):
+            loader = loader_of(lengths, uneven=uneven, index="id", **way)
+            for _ in range(2):
+                real, taken = [], 0
+                with warned() as texts:
+                    for values, index in loader:
+                        step(values)
+                        real, taken = real + values[index >= 0].tolist(), taken + 1
+                assert (taken, real, texts) == (count, own(min(lengths[rank], 2 * count)), [])
+
+
+def kept_ranks_differ():
+    model, lengths = nn.parallel.DistributedDataParallel(nn.Linear(1, 1)), (3, 9, 0)
+    found = []
+    with model.join():
+        for values in loader_of(lengths, uneven="keep"):
+            model(values.float()[:, None]).sum().backward()
+            found += values.tolist()
+    assert found == own(lengths[distributed.get_rank()])
+
+
+@dataclasses.dataclass
+class Record:
+    x: object
+    id: object = None
+
+
+class Opaque:
+    def __init__(self, samples):
+        self.samples = samples
+
+
+def filler_is_like_a_batch():
+    def record(number):
+        return Record(named(torch.full((3,), number), "c"))
+
+    first, second = loader_of((0, 4, 4), record, index="id")
+    assert (type(first), names_of(first.x)) == (Record, ("batch", "c"))
+    assert first.x.data_ptr() != second.x.data_ptr()
+    assert gathered(second.id.tolist()) == [[-1, -1], [2, 3], [2, 3]]
+    assert [len(batch.samples) for batch in loader_of((0, 4, 2), collate_fn=Opaque)] == [2, 2]
+
+
+def filler_that_cannot_be_sent():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* has left the loop")
+        try:
+            outcome = len(list(loader_of((0, 4, 4), collate_fn=lambda _: threading.Lock())))
+        except RuntimeError as error:
+            outcome = str(error)
+    assert "cannot be pickled" in gathered(outcome)[0]
+
+
+def the_same_samples_get_a_warning():
+    def texts_of(sample, **options):
+        loader = loader_of((12, 12, 12), sample, **options)
+        with warned() as texts:
+            list(loader), list(loader)
+        return [text for text in texts if "ranks" in text]
+
+    for options in ({}, {"index": "id"}, {"num_workers": 2, "uneven": "drop"}):
+        (text,) = texts_of(lambda n: n % 200, **options)
+        assert "ranks 0 and 2 the same samples" in text
+        assert texts_of(identity, **options) == texts_of(lambda n: 7, **options) == []
+        assert texts_of(lambda n: n if n % 100 > 1 else 0, **options) == []
+    unsplit = NamedDataLoader(Unsplit(), 2, ranks="auto", num_workers=2)
+    with warned() as texts:
+        list(unsplit)
+    assert sum("ranks 0 and 1 the same samples" in text for text in texts) == 1
+
+
+class Unsplit(IterableDataset):
+    def __iter__(self):
+        return iter(range(8))
+
+
+def by_break(loader, step):
+    for count, values in enumerate(loader, 1):
+        step(values)
+        if count == 2:
+            break
+
+
+def by_exception(loader, step):
+    with pytest.raises(ZeroDivisionError):
+        for count, values in enumerate(loader, 1):
+            step(values)
+            1 / (count - 2)
+
+
+def by_peek(loader, step):
+    step(next(iter(loader)))
+
+
+def one_rank_leaves():
+    step, rank = ddp_step(), distributed.get_rank()
+    leavings = [(by_break, 2), (by_exception, 2), (by_peek, 1)]
+    for (leave, count), way, meets in itertools.product(leavings, WAYS, [False, True]):
+        loader = loader_of((8, 8, 8), **way)
+        with warned() as texts:
+            if rank == 1:
+                leave(loader, step)
+            else:
+                assert len([step(values) for values in loader]) == count
+        assert ["has left the loop" in text for text in texts] == [True] * (rank != 1)
+        if meets:
+            distributed.barrier()
+        assert [n for values in loader if not step(values) for n in values.tolist()] == own(8)
+
+
+def one_stream_raises():
+    for way in WAYS:
+        found = []
+        try:
+            for values in loader_of((8, 8, 8), lambda n: n + 0 // (n - 104), **way):
+                found.append(values)
+        except ZeroDivisionError:
+            assert gathered(None) == [2, None, 2]  # While the traceback is alive.
+        else:
+            gathered(len(found))
+
+
+def a_rank_keeps_the_iterator_that_it_has_left():
+    for way in WAYS:
+        loader = loader_of((8, 8, 8), **way)
+        batches = iter(loader)
+        taken = list(itertools.islice(batches, 2 if distributed.get_rank() == 1 else None))
+        assert (len(taken), len(list(loader))) == (2, 4)
+        del batches, loader
+        gc.collect()
+        distributed.barrier()
+
+
+def a_rank_drops_its_loader_within_a_step():
+    loader = loader_of((8, 8, 8))
+    batches = iter(loader)
+    next(batches)
+    if distributed.get_rank() == 1:
+        del loader, batches
+        gc.collect()
+        distributed.barrier()
+    else:
+        distributed.barrier()
+        assert list(batches) == []
+
+
+def every_rank_peeks():
+    for way in WAYS:
+        loader = loader_of((8, 8, 6), **way)
+        with warned() as texts:
+            next(iter(loader)), iter(loader)
+            assert len(list(loader)) == 4
+            if "persistent_workers" not in way:
+                assert len([next(iter(loader)) for _ in loader]) == 4
+        assert texts == []
+
+
+def resuming_at_every_step():
+    def steps(batches):
+        """Filler is any batch of another rank's."""
+        return [values[index >= 0].tolist() for values, index in batches]
+
+    for way, uneven in [({}, "pad"), ({}, "drop"), (WAYS[2], "pad")]:
+        options = {"index": "id", "uneven": uneven, **way}
+        loader, states, expected = loader_of((3, 9, 0 if way else 6), **options), [], []
+        for batch in loader:
+            expected += steps([batch])
+            states.append(copy.deepcopy(loader.state_dict()))
+        for count, state in enumerate(states, 1):
+            resumed = loader_of((3, 9, 0 if way else 6), **options)
+            resumed.load_state_dict(state)
+            assert (steps(resumed), steps(resumed)) == (expected[count:], expected)
+
+
+SCENARIOS = [
+    ranks_end_together,
+    kept_ranks_differ,
+    filler_is_like_a_batch,
+    filler_that_cannot_be_sent,
+    the_same_samples_get_a_warning,
+    one_rank_leaves,
+    one_stream_raises,
+    a_rank_keeps_the_iterator_that_it_has_left,
+    a_rank_drops_its_loader_within_a_step,
+    every_rank_peeks,
+    resuming_at_every_step,
+]
+
+
+@pytest.mark.slow
+def test_on_three_ranks():
+    launch(__file__, 3)
+
+
+def test_with_no_process_group():
+    with warned() as texts:
+        assert len(list(NamedDataLoader(Unsplit(), 2, ranks=(0, 2)))) == 4
+        list(NamedDataLoader(Unsplit(), 2, ranks=(0, 2), uneven="keep"))
+        list(NamedDataLoader(Unsplit(), 2, ranks="auto"))
+    assert ["no process group" in text for text in texts] == [True]
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.set_start_method("fork")
+    run_scenarios(SCENARIOS)
