@@ -16,6 +16,7 @@ from ._torch_private import HookedLoader, index_sampler, never_traced
 from .collate.budget import Budget
 from .collate.collator import DEFAULTS, CollateFunction, chosen_collate_fn
 from .collate.options import ConcatOption, PadOption
+from .collate.transformed import BatchTransform, joined, transform_of
 from .device import targets
 from .integrations import callers
 from .order.base import Order
@@ -64,6 +65,8 @@ class NamedDataLoader(HookedLoader[T]):
     :param uneven: if the batches do not divide evenly: ``"pad"`` with filler, ``"drop"`` the last
         step, or ``"keep"`` it on the ranks that have a batch.
     :param index: the key of an extra field with each row's dataset index, and -1 for filler.
+    :param batch_transform: is called with each batch where it was collated, after the checks and
+        under the batch's seed. The loop gets its result.
     """
 
     __module__ = "namedloader"
@@ -102,11 +105,13 @@ class NamedDataLoader(HookedLoader[T]):
         ranks: RanksOption = None,
         uneven: Uneven = "pad",
         index: str | None = None,
+        batch_transform: BatchTransform | None = None,
     ) -> None:
         collation = dict(
             zip(DEFAULTS, (batch_dim, names, pad, concat, check, as_list), strict=True)
         )
         given = RunOptions(seed, max_skipped, worker_method, budget, ranks, uneven, index)
+        given = given._replace(batch_transform=transform_of(collate_fn, batch_transform))
         options = _validated(given, dataset)
         batched = batch_size is not None or batch_sampler is not None or budget is not None
         super().__init__(
@@ -116,7 +121,9 @@ class NamedDataLoader(HookedLoader[T]):
             sampler=sampler,
             batch_sampler=batch_sampler,  # type: ignore[arg-type]
             num_workers=num_workers,
-            collate_fn=chosen_collate_fn(collate_fn, collation, batched),
+            collate_fn=joined(
+                chosen_collate_fn(collate_fn, collation, batched), options.batch_transform
+            ),
             pin_memory=pin_memory,
             drop_last=drop_last,
             timeout=timeout,
@@ -243,7 +250,7 @@ def _is_subclass_own(cls: type, name: str) -> bool:
 
 
 def _validated(options: RunOptions, dataset: object) -> RunOptions:
-    seed, max_skipped, method, budget, ranks, uneven, index = options
+    seed, max_skipped, method, budget, ranks, uneven, index, *_ = options
     if seed is not None and not isinstance(seed, numbers.Integral):
         raise TypeError(f"seed= takes an integer, not {seed!r}.")
     if not isinstance(max_skipped, numbers.Integral) or max_skipped < 0:

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from ._torch_private import index_sampler
 from .collate.budget import Budget
+from .collate.transformed import BatchTransform, transform_of
 from .device import targets
 from .ranks import Ranks, RanksOption, Uneven, resolved
 from .read.recipe import Recipe
@@ -34,6 +35,7 @@ class RunOptions(NamedTuple):
     ranks: RanksOption = None
     uneven: Uneven = "pad"
     index: str | None = None  # type: ignore[assignment]
+    batch_transform: BatchTransform | None = None
 
 
 @dataclasses.dataclass
@@ -62,6 +64,10 @@ class Settings:
         sampler, first_task = vars(loader).get("_whole_order") or (index_sampler(loader), 0)
         fills = options.ranks is not None and options.uneven == "pad"
         recipe = Recipe.of(loader, options.budget, options.max_skipped > 0, fills, options.index)
+        recipe = recipe._replace(
+            batch_transform=transform_of(loader.collate_fn, options.batch_transform),
+            kept_key=options.index if fills and recipe.divides_itself else None,
+        )
         ranks, group = resolved(options.ranks)
         is_dealt = options.ranks is not None and not recipe.divides_itself
         if is_dealt and options.seed is None and options.worker_method == "process":

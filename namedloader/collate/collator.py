@@ -19,6 +19,7 @@ from .layout import Layout
 from .options import ConcatOption, PadOption, as_concats, as_pads, require_compatible
 from .plan import Branch, Field, completed
 from .specs import Specs
+from .transformed import collation_of
 
 DEFAULTS = {
     "batch_dim": "batch",
@@ -165,6 +166,7 @@ named_collate.__module__ = "namedloader"
 
 def collator_behind(collate_fn: object) -> NamedCollate | None:
     """Our own collator if that is all `collate_fn` is, so that the loader can drive it."""
+    collate_fn = collation_of(collate_fn)
     if collate_fn is named_collate:
         return _PLAIN
     if isinstance(collate_fn, NamedCollate) and type(collate_fn).__call__ is NamedCollate.__call__:
@@ -189,7 +191,7 @@ def chosen_collate_fn(
     collate_fn: CollateFunction | None, options: dict[str, Any], batched: bool
 ) -> CollateFunction:
     """A loader's `collate_fn`, from the one it was given and its collation options."""
-    given = options_given(options)
+    given, collate_fn = options_given(options), collation_of(collate_fn)
     if collate_fn is None or (collate_fn is named_collate and given and batched):
         if batched:
             return NamedCollate(**options) if given else named_collate

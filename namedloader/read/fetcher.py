@@ -12,6 +12,7 @@ from torch.utils.data import IterDataPipe, get_worker_info, graph_settings
 from ..collate.collator import collate_for_loader, specs_of
 from ..collate.context import Allocator, CollateContext, Destination
 from ..collate.index import FILLER, index_array, lists_samples, with_index
+from ..collate.transformed import transformed
 from ..errors import add_note
 from ..inspection import is_stateful
 from ..resume.generators import SavedGlobalRng
@@ -54,6 +55,8 @@ class Fetcher:
         # Not a method of ours: the cycle would keep the dataset until the next collection.
         self.warn = functools.partial(_warn, self._warned, self._warnings)
         destination = Destination.OUR_WORKER if is_private else Destination.OUR_LOADER
+        # A transform may keep a batch to mix it with the next, and shared memory is reused.
+        allocate = allocate if recipe.batch_transform is None else None
         self._context = CollateContext(destination, self.warn, allocate)
         saved_rng = SavedGlobalRng() if saved_rng is None else saved_rng
         self._reader = reader_for(recipe, Host(status, self._context, is_private, saved_rng))
@@ -128,6 +131,8 @@ class Fetcher:
                 self._reader.check_batch(read, delivery.batch)
                 if recipe.index_key is not None and not failed:
                     delivery.batch = self._indexed(delivery.batch, recipe.index_key, task, read)
+                if (transform := recipe.batch_transform) is not None and not failed:
+                    delivery.batch = transformed(delivery.batch, transform, recipe.kept_key)
             except Exception as error:
                 if not failed:  # Otherwise a sample that is about to be left out may be to blame.
                     if task.indices is not None and vars(error).get("index") is None:

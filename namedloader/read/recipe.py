@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..collate.budget import Budget, Sizing
 from ..collate.collator import NamedCollate, collator_behind
+from ..collate.transformed import BatchTransform, collation_of
 from ..inspection import is_stateful
 from ..order.budget import budget_batches_in
 
@@ -30,6 +31,8 @@ class Recipe(NamedTuple):
     fills: bool  # Whether a batch that loses every sample becomes filler.
     index_key: str | None  # Of the field with each row's index.
     is_read_ahead: bool = False  # A framework takes each batch from this process one step early.
+    batch_transform: BatchTransform | None = None
+    kept_key: str | None = None  # Of the index field, if the main process marks filler in it.
 
     @classmethod
     def of(
@@ -47,7 +50,7 @@ class Recipe(NamedTuple):
             sizing = batches.sizing
         return cls(
             dataset=loader.dataset,
-            collate_fn=loader.collate_fn,
+            collate_fn=collation_of(loader.collate_fn),
             worker_init_fn=loader.worker_init_fn,
             collator=collator,
             is_stream=is_stream,
