@@ -34,7 +34,7 @@ def joined(
 
 
 def collation_of(collate_fn: T) -> T | Callable[[Any], object]:
-    return collate_fn.collate_fn if type(collate_fn) is TransformedCollate else collate_fn
+    return collate_fn.collate_fn if isinstance(collate_fn, TransformedCollate) else collate_fn
 
 
 def transform_of(collate_fn: object, given: BatchTransform | None) -> BatchTransform | None:
