@@ -41,6 +41,16 @@ def budget_row(label, dims, sizes, total, is_stream=False, **options):
     return [label, len(second), 100 * same, 100 * padding, 100 * full]
 
 
+def photographs(count, scaled):
+    """Landscape, portrait and square. A fifth are cropped freely, and `scaled` varies the size."""
+    rng = np.random.default_rng(0)
+    ratios = rng.choice([3 / 4, 2 / 3, 9 / 16, 1], count, p=[0.45, 0.3, 0.1, 0.15])
+    ratios = np.where(rng.random(count) < 0.2, rng.uniform(0.4, 1, count), ratios)
+    long = rng.uniform(400, 1024, count) if scaled else rng.choice([500, 640, 640, 1024], count)
+    sizes = np.stack([long * ratios, long], axis=1).astype(int)
+    return np.where(rng.random((count, 1)) < 0.3, sizes[:, ::-1], sizes)
+
+
 def budgets(rounds):
     header = ["", "batches", "% the same next epoch", "% padding (under 10)", "% of the total used"]
     lengths = np.random.default_rng(0).lognormal(7, 0.7, 10_000).astype(int).clip(1, 8000)
@@ -52,6 +62,18 @@ def budgets(rounds):
         for jitter in (0, 0.05, 0.1, 0.15, 0.2)
     ]
     measure.print_table("A budget on 10,000 log-normal lengths", header, rows)
+
+    rows = [
+        budget_row(
+            f"{kind}, {'any size' if scaled else 'three sizes'}, jitter={jitter}",
+            *(("h", "w"), photographs(5000, scaled), 16 * 640 * 480, kind == "stream"),
+            jitter=jitter,
+        )
+        for kind in ("map-style", "stream")
+        for scaled in (False, True)
+        for jitter in (0, 0.1)
+    ]
+    measure.print_table("A budget on 5,000 photographs", header, rows)
 
     samples = [{"ids": torch.ones(length, dtype=torch.int64)} for length in lengths[:2000] // 8]
     collation = {"names": {"ids": ("t",)}, "pad": "t"}

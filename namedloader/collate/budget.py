@@ -21,6 +21,7 @@ from .collator import NamedCollate, specs_of
 from .context import CollateContext, CollateError, Destination
 from .convert import Conversion
 from .grouping import Groups, Limits
+from .shapes import by_shape
 from .specs import Specs
 
 _LARGEST = 2**62
@@ -32,32 +33,38 @@ _ROUNDING = 1e-7
 class Budget:
     """Batch by size, in place of ``batch_size``. Samples of like size share a batch.
 
-    :param dim: the dimension whose size counts.
+    :param dim: the dimension whose size counts, or a tuple of them, whose sizes are multiplied.
     :param total: the most that a batch's number of samples times its padded size may be. If `dim`
         is in ``concat=``, the most that its sizes may add up to.
-    :param sizes: each sample's size, which a map-style dataset must give. Integers count elements.
-        Floats are in a unit of your own, such as seconds, and so is `total` then.
+    :param sizes: each sample's size, or a row of them for several dimensions. A map-style dataset
+        must give them. Integers count elements. Floats are in a unit of your own, such as
+        seconds, and so is `total` then.
     :param window: how many samples of a stream are measured and sorted at a time.
     :param max_samples: the most samples in a batch.
     :param jitter: from 0 to 1. Sizes that differ by up to this fraction may change places in the
         sort, so that each epoch has other batches. Under ``concat=``, nothing is sorted then.
     """
 
-    dim: str
+    dim: str | tuple[str, ...]
     total: float
     _: KW_ONLY
-    sizes: Sequence[float] | Array | Tensor | None = dataclasses.field(default=None, repr=False)
+    sizes: Sequence[float] | Sequence[Sequence[float]] | Array | Tensor | None = dataclasses.field(
+        default=None, repr=False
+    )
     window: int = 1000
     # These defaults also serve pickles from before there were these options.
     max_samples: int | None = None
     jitter: float = 0.0
 
     def __post_init__(self) -> None:
-        if not isinstance(self.dim, str):
+        if isinstance(self.dim, list):
+            vars(self)["dim"] = tuple(self.dim)
+        dims = dims_of(self)
+        if not dims or not all(isinstance(dim, str) for dim in dims):
             raise TypeError(
                 f"Budget takes a name first, as in Budget('time', 4096), not {self.dim!r}."
             )
-        validated([self.dim], 1, known=[self.dim])
+        validated(dims, len(dims), known=dims)
         total, jitter = self.total, self.jitter
         if not isinstance(total, numbers.Real) or not 0 < total < _LARGEST:
             raise ValueError(f"Budget's total is a positive integer or float, not {total!r}.")
@@ -72,6 +79,10 @@ class Budget:
             vars(self)[option] = int(value)
 
 
+def dims_of(budget: Budget) -> tuple[str, ...]:
+    return budget.dim if isinstance(budget.dim, tuple) else (budget.dim,)
+
+
 class Sizing:
     """A budget, and what the collation options make of a sample's size.
 
@@ -83,7 +94,7 @@ class Sizing:
     def __init__(
         self, budget: Budget, collator: NamedCollate | None, sizes: Array | None = None
     ) -> None:
-        self.dims, self.total, self.window = (budget.dim,), budget.total, budget.window
+        self.dims, self.total, self.window = dims_of(budget), budget.total, budget.window
         self.max_samples, self.jitter, self.sizes = budget.max_samples, budget.jitter, sizes
         self.counts_elements = sizes is None or sizes.dtype.kind != "f"
         layout = None if collator is None else collator.layout
@@ -93,6 +104,11 @@ class Sizing:
         names = None if collator is None else specs_of(collator).names
         batch_dim = None if collator is None else specs_of(collator).batch_dim
         self._specs = Specs(names, batch_dim=batch_dim, free=frozenset(self.dims))
+        if self._adds_up and len(self.dims) > 1:
+            raise ValueError(
+                f"a Budget for {self.along} counts padded sizes, but one of those is in concat=. "
+                "Pad it instead, or give the Budget that dimension alone."
+            )
         if not self.counts_elements and any(size is not None for _, size in self._rules):
             raise ValueError(
                 "Budget's sizes= are floats, in a unit of your own, so it cannot tell what Pad's "
@@ -113,6 +129,7 @@ class Sizing:
         """Tells budgets apart in a stored state. None if the total alone does."""
         options = {"max_samples": self.max_samples, "jitter": self.jitter}
         given = [f"{name}={value}" for name, value in options.items() if value]
+        given += [f"dim={self.dims}"] if len(self.dims) > 1 else []
         return f"{float(self.total)} with {', '.join(given)}" if given else None
 
     @property
@@ -141,7 +158,8 @@ class Sizing:
         ]
 
     def are_beyond(self, padded: Array) -> Array:
-        beyond: Array = padded[:, 0] > self._limits.total
+        costs = padded[:, 0] if len(self.dims) == 1 else padded.prod(axis=1, dtype=np.float64)
+        beyond: Array = costs > self._limits.total
         return beyond
 
     def refusal(self, index: object, sizes: Array) -> CollateError:
@@ -160,10 +178,14 @@ class Sizing:
 
     def batches(self, padded: Array, seed: int | None = None) -> Groups:
         """Of sizes that are within the budget. With a seed, the jitter applies."""
-        keys = padded
+        keys, ties, slack = padded, np.arange(len(padded)), 0.0
         if seed is not None:
             noise = np.asarray(np.random.RandomState(seed).random_sample(padded.shape))
-            keys = noise if self._adds_up else padded * (1 + self.jitter * noise)
+            # The dimensions share the jitter, so that it applies to their product.
+            keys = noise if self._adds_up else padded * (1 + self.jitter / len(self.dims) * noise)
+            ties, slack = noise[:, 0], self.jitter / 2
+        if len(self.dims) > 1:
+            return by_shape(padded, keys, ties, self._limits, slack)
         cut = grouping.by_sum if self._adds_up else grouping.by_longest
         return cut(padded[:, 0], grouping.largest_first(keys[:, 0]), self._limits)
 

@@ -58,7 +58,7 @@ def by_sum(sizes: Array, order: Array, limits: Limits) -> Groups:
 
 def by_longest(sizes: Array, order: Array, limits: Limits) -> Groups:
     """The order is largest first, or nearly so."""
-    rooms = _rooms(sizes[order], limits)
+    rooms = rooms_for(sizes[order], limits)
     is_sorted = (rooms[:-1] <= rooms[1:]).all()
     bounds, start, listed = [0], 0, rooms.data
     while start < len(order):
@@ -71,7 +71,7 @@ def by_longest(sizes: Array, order: Array, limits: Limits) -> Groups:
     return Groups(order, np.array(bounds))
 
 
-def _rooms(costs: Array, limits: Limits) -> Array:
+def rooms_for(costs: Array, limits: Limits) -> Array:
     """How many samples of each cost one batch holds."""
     least = limits.total / 2**53 if costs.dtype.kind == "f" else 1
     rooms: Array = np.clip(limits.total // np.maximum(costs, least), 1, limits.samples)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from ..collate.budget import Budget, Sizing, spelled
+from ..collate.budget import Budget, Sizing, dims_of, spelled
 from ..collate.collator import NamedCollate, collator_behind
 from ..collate.grouping import Groups, crc_of, shuffled
 from ..inspection import layers_of
@@ -160,15 +160,22 @@ def _checked_sizes(budget: Budget, dataset: object) -> Array:
         raise ValueError(
             "for a map-style dataset, Budget needs sizes=, with one size for each sample."
         )
-    sizes = np.asarray(given if hasattr(given, "__array__") else list(given))
+    listed = given if hasattr(given, "__array__") else list(given)
+    try:
+        sizes = np.asarray(listed)
+    except ValueError:  # The rows differ in length.
+        sizes = np.asarray(listed, object)
     count = len(dataset) if isinstance(dataset, Sized) else len(sizes)
-    if sizes.shape != (count,) or (count and sizes.dtype.kind not in "iuf"):
+    width = len(dims_of(budget))
+    is_flat = sizes.shape == (count,) and (width == 1 or not count)
+    if not (is_flat or sizes.shape == (count, width)) or (count and sizes.dtype.kind not in "iuf"):
+        wanted = "one number" if width == 1 else f"a row of {width} numbers"
         raise ValueError(
-            f"Budget's sizes= needs one number for each of the {count} samples, but has sizes "
+            f"Budget's sizes= needs {wanted} for each of the {count} samples, but has sizes "
             f"{sizes.shape} of {sizes.dtype}."
         )
     is_float = count and sizes.dtype.kind == "f"
-    sizes = sizes.astype(np.float64 if is_float else np.int64).reshape(count, 1)
+    sizes = sizes.astype(np.float64 if is_float else np.int64).reshape(count, width)
     wrong = np.flatnonzero(~((sizes >= 0) & (sizes < 2**62)).all(axis=1))
     if len(wrong):
         raise ValueError(
