@@ -176,6 +176,22 @@ class NamedDataLoader(HookedLoader[T]):
         history = self.__run
         return order_for(Settings.of(self, self.__options), history.saved_rng, history.warn_once)
 
+    @HookedLoader.multiprocessing_context.getter  # type: ignore[attr-defined, untyped-decorator]
+    def multiprocessing_context(self) -> object:
+        # Accelerate calls no method when it rebuilds a loader, but it does read this property.
+        callers.before_rebuild(self._run_options(), self.dataset)
+        return super().multiprocessing_context
+
+    def _run_options(self) -> RunOptions:
+        return self.__options
+
+    def _run_settings(self) -> Settings:
+        return Settings.of(self, self.__options)
+
+    def _was_filler(self, batches_ago: int) -> bool:
+        progress = self.__run.current()
+        return progress is not None and progress.fillers[batches_ago]
+
     @property
     def target_device(self) -> torch.device | None:
         """The device that ``device=`` means in this process, now."""

@@ -1,6 +1,6 @@
 """All that knows a framework: Lightning, Accelerate and the Hugging Face Trainer."""
 
-from .accelerate import upgrade
+from .accelerate import prepare, skip_first_batches, upgrade
 from .trainer import TrainerMixin
 
-__all__ = ["TrainerMixin", "upgrade"]
+__all__ = ["TrainerMixin", "prepare", "skip_first_batches", "upgrade"]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
+import numbers
 import sys
 import warnings
 import weakref
@@ -23,8 +25,11 @@ from torch.utils.data import (
 from .._torch_private import index_sampler
 from ..inspection import layers_of
 from ..loader import NamedDataLoader
+from ..order.base import length_of
 from ..resume.accessors import GLOBALS
 from ..resume.generators import preserving_globals
+from .gathering import gather_exactly
+from .options import REAPPLIED, lost_in_rebuild
 
 _ORDER = ("self", "dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
 _COPIED = [name for name in inspect.signature(DataLoader.__init__).parameters if name not in _ORDER]
@@ -40,9 +45,7 @@ def upgrade(loader: DataLoader[Any], **options: Any) -> Any:
     :param options: further arguments for :class:`NamedDataLoader`, such as ``max_skipped=``.
         Accelerate's ``prepare`` keeps only those of ``DataLoader``, and collation's.
     """
-    # Accelerate's wrappers pose as what they wrap, so isinstance() would not tell.
-    is_prepared = any(cls.__module__.startswith("accelerate.") for cls in type(loader).__mro__)
-    if not is_prepared:
+    if not is_prepared(loader):
         if not isinstance(loader, DataLoader):
             raise TypeError(f"upgrade() takes a DataLoader, not a {type(loader).__name__}.")
         return _upgraded(loader, options)
@@ -50,10 +53,123 @@ def upgrade(loader: DataLoader[Any], **options: Any) -> Any:
     if not isinstance(base, DataLoader):
         _warn_of("this version of Accelerate keeps its loader in a place that we do not know")
         return loader
-    upgraded = vars(loader)["base_dataloader"] = _upgraded(base, options)
+    if options.get("ranks") is not None:
+        raise ValueError(
+            "Accelerate has divided this loader, and ranks= would divide it again. Give ranks= to "
+            "a NamedDataLoader, and that to namedloader.integrations.prepare(accelerator, loader)."
+        )
+    upgraded = _upgraded(base, options)
     if upgraded is not base:
-        _Adapter(loader).install()
+        is_shared = any(getattr(s, "num_processes", 1) > 1 for s in layers_of(index_sampler(base)))
+        if is_shared and length_of(upgraded) is None and length_of(base) is not None:
+            raise ValueError(
+                "with these options the ranks would take different numbers of steps. Give them "
+                "and ranks='auto' to a NamedDataLoader, and that to "
+                "namedloader.integrations.prepare(accelerator, loader)."
+            )
+        _adapted(loader, upgraded)
     return loader
+
+
+def prepare(accelerator: Any, loader: NamedDataLoader[Any]) -> Any:
+    """Prepare a loader for Accelerate with all its options, and let ``ranks=`` divide the data.
+
+    ``accelerator.gather_for_metrics`` then takes batches of any size, and leaves out filler.
+    """
+    if not issubclass(type(loader), NamedDataLoader):
+        raise TypeError(
+            f"prepare() takes a NamedDataLoader that is not yet prepared, not a "
+            f"{type(loader).__name__}. Pass a model or an optimizer to accelerator.prepare()."
+        )
+    for setting in ("dispatch_batches", "split_batches"):
+        if getattr(accelerator, setting):
+            raise ValueError(
+                f"{setting}=True divides each batch, and ranks= takes the place of that. Set "
+                f"{setting}=False in the DataLoaderConfiguration, or in accelerator_config."
+            )
+    # Accelerate wraps, divides and registers an empty loader, and ours then takes its place.
+    prepared = type(accelerator).prepare_data_loader(accelerator, DataLoader(()))  # type: ignore[arg-type]
+    try:
+        _require_same_division(prepared, loader)
+    except ValueError:
+        accelerator._dataloaders.pop()
+        raise
+    vars(prepared)["_is_accelerate_prepared"] = True
+    gather_exactly(accelerator)
+    return _adapted(prepared, loader)
+
+
+def _require_same_division(prepared: Any, loader: NamedDataLoader[Any]) -> None:
+    if "base_dataloader" not in vars(prepared):
+        raise ValueError(
+            f"Accelerate has made a {type(prepared).__name__}, whose loader we cannot replace. "
+            "Iterate the NamedDataLoader itself, with device=."
+        )
+    count, settings = getattr(prepared.batch_sampler, "num_processes", 1), loader._run_settings()
+    if count > 1 and not settings.divides:
+        raise ValueError(
+            f"each of the {count} ranks would read all the data. Pass ranks='auto' to the loader, "
+            "or ranks=(0, 1) if each rank has data of its own."
+        )
+    if settings.options.ranks == "auto" and count != settings.ranks.world_size:
+        raise ValueError(
+            f"ranks='auto' would divide the data among {settings.ranks.world_size} ranks, but "
+            f"Accelerate has {count} that are data-parallel. Give ranks= their group or mesh."
+        )
+
+
+def skip_first_batches(loader: DataLoader[Any], num_batches: int = 0) -> Any:
+    """Accelerate's function of this name, but the result is upgraded, and keeps every option."""
+    from accelerate import data_loader
+
+    if not isinstance(num_batches, numbers.Integral) or num_batches < 0:
+        raise ValueError(f"num_batches is a number of batches, 0 or more, not {num_batches!r}.")
+    base = vars(loader).get("base_dataloader", loader)
+    if not refuses_rebuild(base):
+        return upgrade_like(loader, data_loader.skip_first_batches(loader, num_batches))
+    wrapper: Any = loader if is_prepared(loader) else data_loader.DataLoaderShard(())
+    # The wrapper poses as what it wraps, so copy.copy() would not make one.
+    rest = object.__new__(type(wrapper))
+    vars(rest).update(vars(wrapper))
+    # The copy shares the loader's count of epochs, but not its persistent workers.
+    shorter = copy.copy(base)
+    vars(shorter)["persistent_workers"] = False
+    settings, is_shard = base._run_settings(), isinstance(rest, data_loader.DataLoaderShard)
+    if settings.recipe.is_stream or length_of(base) is None or not is_shard:
+        rest.skip_batches += num_batches  # These are read, and dropped.
+    else:
+        whole, step = settings.sampler, settings.ranks.world_size if settings.divides else 1
+        first = min(settings.first_task + num_batches * step, len(whole))
+        key = "sampler" if base.batch_sampler is None else "batch_sampler"
+        vars(shorter).update(
+            {key: data_loader.SkipBatchSampler(whole, first), "_whole_order": (whole, first)}
+        )
+    return _adapted(rest, shorter)
+
+
+def is_prepared(loader: object) -> bool:
+    # Accelerate's wrappers pose as what they wrap, so isinstance() would not tell.
+    return any(cls.__module__.startswith("accelerate.") for cls in type(loader).__mro__)
+
+
+def refuses_rebuild(loader: object) -> bool:
+    """Whether it is a loader of ours with options that Accelerate would lose."""
+    return isinstance(loader, NamedDataLoader) and bool(
+        lost_in_rebuild(loader._run_options(), loader.dataset)
+    )
+
+
+def upgrade_like(original: object, rebuilt: DataLoader[Any]) -> Any:
+    """Upgrade the stock loader that skipping has made, with the options of the original."""
+    before, after = (getattr(each, "base_dataloader", each) for each in (original, rebuilt))
+    is_lost = isinstance(before, NamedDataLoader) and not isinstance(after, NamedDataLoader)
+    return upgrade(rebuilt, **{n: getattr(before, n) for n in (*REAPPLIED, "device") if is_lost})
+
+
+def _adapted(prepared: Any, base: NamedDataLoader[Any]) -> Any:
+    vars(prepared)["base_dataloader"] = base
+    _Adapter(prepared).install()
+    return prepared
 
 
 class _Adapter:
@@ -90,8 +206,13 @@ class _Adapter:
             vars(prepared).update(
                 begin=self.begin, set_epoch=self.set_epoch, load_state_dict=self.load_state_dict
             )
+            if self._base._run_options().ranks is not None:
+                vars(prepared)["_holds_filler"] = self.holds_filler
             if prepared.iteration:
                 self._pass_on(prepared.iteration)
+
+    def holds_filler(self) -> bool:
+        return self._base._was_filler(batches_ago=0 if self.prepared.end_of_dataloader else 1)
 
     def note_globals(self) -> None:
         """Called before each batch is read, which may draw from the global generators."""

@@ -1,7 +1,11 @@
-"""What Lightning is doing when it calls the loader. It passes nothing, so we read the stack."""
+"""What a framework is doing when it calls the loader. It passes nothing, so we read the stack.
+
+No other file's behaviour depends on the stack.
+"""
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 import sys
@@ -10,11 +14,17 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from ..inspection import is_stateful
+from torch.utils.data import DistributedSampler
+
+from ..inspection import is_stateful, layers_of
+from ..order.base import length_of
+from ..order.kinds import order_for
 from ..resume.position import Resumption
 from ..run.checkpoint import Moment, load_state
 from ..run.history import History
-from ..settings import Settings
+from ..settings import RunOptions, Settings
+from .gathering import gather_exactly
+from .options import lost_in_rebuild
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
@@ -22,13 +32,32 @@ _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _resumed = weakref.WeakKeyDictionary[History, tuple[Resumption, int]]()
 
 
-def _trainer_within(loop: str, method: str) -> Any:
-    modules = [f"{package}.loops.{loop}" for package in _PACKAGES if package in sys.modules]
-    if modules:
+def _locals_within(module: str, *functions: str) -> Mapping[str, Any] | None:
+    if module in sys.modules:
         for frame, _ in traceback.walk_stack(sys._getframe()):
-            if frame.f_code.co_name == method and frame.f_globals.get("__name__") in modules:
-                return frame.f_locals["self"].trainer
+            if frame.f_code.co_name in functions and frame.f_globals.get("__name__") == module:
+                return frame.f_locals
     return None
+
+
+def before_iter(loader: object, settings: Settings, history: History) -> None:
+    """Mute the warnings that a framework makes false, and refuse what it would get wrong."""
+    _mute_false_alarms(history)
+    _require_true_indices(settings)
+    _follow_lightning(loader, settings, history)
+    if "_is_read_ahead" in vars(loader):
+        # Accelerate has prepared it, and means the ranks that it does not divide to read alike.
+        history.mute("same indices")
+    else:
+        _require_gatherable(loader, settings)
+
+
+# ---- Lightning ----
+
+
+def _trainer_within(loop: str, *methods: str) -> Any:
+    found = (_locals_within(f"{package}.loops.{loop}", *methods) for package in _PACKAGES)
+    return next((each["self"].trainer for each in found if each is not None), None)
 
 
 def saving_moment() -> Moment:
@@ -50,17 +79,25 @@ def _reads_ahead(trainer: Any) -> bool:
     """It does if all its loaders together have no length, and `limit_train_batches` is one."""
     if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
         return False
+    return math.isinf(_steps_in_epoch(trainer))
+
+
+def _steps_in_epoch(trainer: Any) -> float:
     combined = trainer.fit_loop._combined_loader
-    return math.isinf((min if combined._mode == "min_size" else max)(combined.limits))
+    return float((min if combined._mode == "min_size" else max)(combined.limits))
 
 
-def before_iter(loader: object, settings: Settings, history: History) -> None:
+def _follow_lightning(loader: object, settings: Settings, history: History) -> None:
     """If a Trainer is beginning an epoch of this loader, bring the loader to that epoch."""
     setting_up = _trainer_within("fit_loop", "setup_data")
     trainer = setting_up or _trainer_within("training_epoch_loop", "on_run_start")
     combined = None if trainer is None else trainer.fit_loop._combined_loader
     if combined is None or not any(each is loader for each in combined.flattened):
         return
+    if setting_up and _trainer_within("fit_loop", "run") is None:
+        # estimated_stepping_batches starts the loaders before any checkpoint has been loaded.
+        loop = trainer.fit_loop
+        vars(loop)["on_load_checkpoint"] = functools.partial(_load_and_set_up_again, loop)
     history.mute("empty rest")  # The Trainer's own count tells it that the epoch is over.
     begun = trainer.fit_loop.epoch_loop.batch_progress.total.ready
     earlier, begun_then = _resumed.pop(history, (None, None))
@@ -76,9 +113,65 @@ def before_iter(loader: object, settings: Settings, history: History) -> None:
                 history.warn_once("unfit state", f"the loader starts afresh, since {error}")
     if (resumption := history.resumption()) is not None:
         _resumed[history] = resumption, begun
-    elif trainer.reload_dataloaders_every_n_epochs:
-        # A new loader would count from 0, and Lightning calls iter() twice after a reload.
+        if setting_up and settings.divides:
+            order, steps = (
+                order_for(settings, history.saved_rng, history.warn_once),
+                _steps_in_epoch(trainer),
+            )
+            if trainer.is_last_batch:
+                _recount(trainer, 0)
+            elif resumption.position.phase == "during" and length_of(loader) == steps:
+                _recount(trainer, order.count_left(resumption.position))
+        return
+    # One that is cycled goes through several epochs in each of the Trainer's.
+    is_cycled = combined._mode == "max_size_cycle" and len(combined.flattened) > 1
+    if trainer.reload_dataloaders_every_n_epochs or (settings.divides and not is_cycled):
+        # A new loader would count from 0, and Lightning calls iter() twice after a reload. And
+        # ranks that have looked at a batch beforehand must be in the same epoch as the others.
         history.expect_epoch(trainer.current_epoch)
+
+
+def _mute_false_alarms(history: History) -> None:
+    trainer = _trainer_within("fit_loop", "run", "setup_data") or _trainer_within(
+        "evaluation_loop", "run"
+    )
+    if trainer is not None:
+        # It sets the sampler's epoch itself, and may validate or cycle several times in one.
+        history.mute("same order")
+        if (trainer.distributed_sampler_kwargs or {}).get("num_replicas") == 1:
+            history.mute("same indices")  # The ranks hold parts of one model.
+
+
+def _require_true_indices(settings: Settings) -> None:
+    """Lightning takes `batch_indices` from the sampler, which gives the batches of all ranks."""
+    if settings.divides and settings.ranks.world_size > 1 and settings.options.index is None:
+        trainer = _trainer_within("prediction_loop", "run")
+        if trainer is not None and trainer.prediction_writer_callbacks:
+            raise ValueError(
+                "under ranks=, the batch_indices that Lightning gives a prediction writer are not "
+                "this rank's. Pass index='id' to the loader, and use that field in their place."
+            )
+
+
+def _load_and_set_up_again(loop: Any, state_dict: dict[str, Any]) -> None:
+    """Lightning loads the loaders' states only as it sets them up, so make it do that again."""
+    del vars(loop)["on_load_checkpoint"]
+    loop.on_load_checkpoint(state_dict)
+    if loop._combined_loader is not None:
+        loop._combined_loader.reset()
+        loop._combined_loader = None
+
+
+def _recount(trainer: Any, left: int | None) -> None:
+    """The Trainer ends an epoch by its own count of steps, which another number of ranks, or
+    another batch size, makes wrong."""
+    steps = _steps_in_epoch(trainer)
+    if left is None or math.isinf(steps):
+        return
+    counts = trainer.fit_loop.epoch_loop.batch_progress.current
+    shift = int(steps) - left - counts.ready
+    for name in ("ready", "started", "processed", "completed"):
+        setattr(counts, name, getattr(counts, name) + shift)
 
 
 def _withheld_state(trainer: Any, loader: object) -> Mapping[str, Any] | None:
@@ -91,3 +184,41 @@ def _withheld_state(trainer: Any, loader: object) -> Mapping[str, Any] | None:
     if len(loaders) != len(states):
         return None
     return next((s for each, s in zip(loaders, states, strict=True) if each is loader), None)
+
+
+# ---- Accelerate, and the Hugging Face Trainer ----
+
+
+def before_rebuild(options: RunOptions, dataset: object) -> None:
+    """If Accelerate is copying a loader's arguments into a stock one, refuse to lose any."""
+    if lost := lost_in_rebuild(options, dataset):
+        ours = {
+            "prepare_data_loader": "prepare(accelerator, loader)",
+            "skip_first_batches": "skip_first_batches(loader, count)",
+        }
+        for function, call in ours.items():
+            if _locals_within("accelerate.data_loader", function) is not None:
+                raise ValueError(
+                    f"Accelerate would make a stock loader of this one, and lose its "
+                    f"{'=, '.join(lost)}=. Call namedloader.integrations.{call} instead. With "
+                    "a Trainer, list namedloader.integrations.TrainerMixin first among its bases."
+                )
+    elif options.budget is not None:
+        preparing = _locals_within("accelerate.accelerator", "prepare_data_loader")
+        if preparing is not None:
+            evaluating = _locals_within("transformers.trainer", "evaluate", "predict")
+            gather_exactly(preparing["self"], evaluating and evaluating["self"])
+
+
+def _require_gatherable(loader: object, settings: Settings) -> None:
+    if settings.ranks.world_size > 1 and (settings.divides or settings.options.budget):
+        evaluating = _locals_within("transformers.trainer", "evaluation_loop")
+        if evaluating is None or evaluating["dataloader"] is not loader:
+            return
+        is_shared = any(isinstance(s, DistributedSampler) for s in layers_of(settings.sampler))
+        if settings.divides or (is_shared and not evaluating["prediction_loss_only"]):
+            raise ValueError(
+                "the Trainer cannot gather this loader's batches, which may differ in size "
+                "between the ranks, or be filler. Divide it with ranks='auto', and list "
+                "namedloader.integrations.TrainerMixin first among the Trainer's bases."
+            )

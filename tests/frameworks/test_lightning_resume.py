@@ -105,6 +105,12 @@ class Recording(Task):
         pass
 
 
+class Estimating(Recording):
+    def configure_optimizers(self):
+        self.steps = self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+
 def rows(length=6):
     return NamedDataLoader(Calls(augmented, length), 2, True, seed=1, names=("t",), pad="t")
 
@@ -113,7 +119,7 @@ def stream(length=6):
     return NamedDataLoader(Stream(length), 2, seed=1, names=("t",), pad="t")
 
 
-def record(make, start=None, callbacks=(), **options):
+def record(make, start=None, callbacks=(), module=Recording, **options):
     options = {"limit_val_batches": 0, "num_sanity_val_steps": 0, "max_epochs": 3} | options
     trainer = lightning.Trainer(
         accelerator="cpu",
@@ -122,7 +128,7 @@ def record(make, start=None, callbacks=(), **options):
         **QUIET,
         **options,
     )
-    trainer.fit(task := Recording(make), ckpt_path=start)
+    trainer.fit(task := module(make), ckpt_path=start)
     return task.seen
 
 
@@ -136,6 +142,8 @@ SETUPS = {
     "min_size": (lambda: CombinedLoader({"a": rows(4), "b": stream()}, "min_size"), {}),
     "validating": (rows, VALIDATING),
     "validating a stream": (stream, VALIDATING),
+    "estimating": (rows, {"module": Estimating}),
+    "estimating a stream": (stream, {"module": Estimating}),
     "reloading": (rows, {"reload_dataloaders_every_n_epochs": 1}),
     "reloading a stream": (stream, {"reload_dataloaders_every_n_epochs": 2}),
 }
@@ -153,6 +161,18 @@ def test_resuming_gives_the_batches_of_the_unbroken_run(setup, every, tmp_path):
     for step in steps:
         assert record(make, tmp_path / f"step={step:02}.ckpt", **options) == unbroken[step:], step
     assert len(steps) >= 2
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "sampler", "stream"])
+def test_resuming_a_loader_that_was_started_to_estimate_the_steps(kind, tmp_path):
+    def run(*args, **options):
+        loader = loader_of(kind)
+        return record(lambda: loader, *args, module=Estimating, **options)
+
+    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
+    unbroken = run(callbacks=[saver])
+    for step in (1, 4, 6):
+        assert run(tmp_path / f"step={step}.ckpt") == unbroken[step:], step
 
 
 @pytest.mark.parametrize("make", [rows, stream])
