@@ -2,30 +2,123 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..loader import NamedDataLoader
-from .accelerate import upgrade
+import torch
+from torch.utils.data import DataLoader
 
-_RUN = ("seed", "max_skipped", "worker_method", "device")
+from ..loader import NamedDataLoader
+from .accelerate import (
+    is_prepared,
+    prepare,
+    refuses_rebuild,
+    skip_first_batches,
+    upgrade,
+    upgrade_like,
+)
+from .gathering import holds_filler
+
+# These would leave samples out of an evaluation, reorder them, or describe the training data.
+_TRAINING_ONLY = ("shuffle", "uneven", "drop_last", "budget", "sampler", "batch_sampler")
 
 
 class TrainerMixin:
     """Upgrades each loader of a Hugging Face ``Trainer``, or of a subclass. List it first:
     ``class FastTrainer(TrainerMixin, Trainer)``."""
 
+    #: Further arguments for each :class:`NamedDataLoader`, such as ``seed=`` or ``max_skipped=``.
+    loader_options: Mapping[str, Any] = {}
+    #: Those that differ in ``evaluate``, such as a ``budget=`` with the sizes of its dataset.
+    eval_loader_options: Mapping[str, Any] = {}
+
+    accelerator: Any
+    args: Any
+    gather_function: Callable[[Any], Any]
+    __loss_rows: int | None = None  # Of the batch whose loss is the next thing to be gathered.
+
     def get_train_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        return upgrade(super().get_train_dataloader(*args, **kwargs))  # type: ignore[misc]
+        make = functools.partial(super().get_train_dataloader, *args, **kwargs)  # type: ignore[misc]
+        return _loader(self, make, dict(self.loader_options))
 
     def get_resumed_dataloader(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if refuses_rebuild(getattr(dataloader, "base_dataloader", dataloader)):
+            return skip_first_batches(dataloader, *args, **kwargs)
         resumed = super().get_resumed_dataloader(dataloader, *args, **kwargs)  # type: ignore[misc]
-        before, after = (getattr(each, "base_dataloader", each) for each in (dataloader, resumed))
-        # Skipping makes a stock loader, which has lost the options of the one that it resumes.
-        is_lost = isinstance(before, NamedDataLoader) and not isinstance(after, NamedDataLoader)
-        return upgrade(resumed, **{name: getattr(before, name) for name in _RUN if is_lost})
+        return upgrade_like(dataloader, resumed)
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        return upgrade(super().get_eval_dataloader(*args, **kwargs))  # type: ignore[misc]
+        make = functools.partial(super().get_eval_dataloader, *args, **kwargs)  # type: ignore[misc]
+        options = _without(self.loader_options, *_TRAINING_ONLY) | dict(self.eval_loader_options)
+        return _loader(self, make, options)
 
     def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        return upgrade(super().get_test_dataloader(*args, **kwargs))  # type: ignore[misc]
+        make = functools.partial(super().get_test_dataloader, *args, **kwargs)  # type: ignore[misc]
+        # A prediction is matched to its sample by its place, so none may be skipped.
+        return _loader(self, make, _without(self.loader_options, *_TRAINING_ONLY, "max_skipped"))
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if holds_filler(dataloader) is not None:
+            self.gather_function = self.__gathered
+        return super().evaluation_loop(dataloader, *args, **kwargs)  # type: ignore[misc]
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        from transformers.trainer_pt_utils import find_batch_size
+
+        rows = find_batch_size(inputs)
+        outputs = super().prediction_step(model, inputs, *args, **kwargs)  # type: ignore[misc]
+        loss = outputs[0]
+        self.__loss_rows = rows if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
+        return outputs
+
+    def __gathered(self, data: Any) -> Any:
+        rows, self.__loss_rows = self.__loss_rows, None
+        if rows is not None:  # The Trainer has repeated the loss for a full batch, whatever it had.
+            data = data[:1].repeat(rows)
+        return self.accelerator.gather_for_metrics(data, self.args.eval_use_gather_object)
+
+
+def _without(options: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in names}
+
+
+def _loader(trainer: TrainerMixin, make: Callable[[], Any], options: dict[str, Any]) -> Any:
+    accelerator = trainer.accelerator
+    if options.get("budget") is not None:
+        options = {"batch_size": 1, "drop_last": False} | options
+    if "shuffle" in options:
+        options = {"sampler": None} | options
+    # The Trainer makes a loader and prepares it in one call, so we step in between the two.
+    vars(accelerator)["prepare_data_loader"] = functools.partial(_prepared, trainer, options)
+    try:
+        loader = make()
+    finally:
+        vars(accelerator).pop("prepare_data_loader", None)
+    is_ours = isinstance(getattr(loader, "base_dataloader", loader), NamedDataLoader)
+    loader = upgrade(loader, **({} if is_ours else options))
+    is_bare = not is_prepared(loader) and isinstance(loader, NamedDataLoader)
+    return prepare(accelerator, loader) if is_bare and loader._run_settings().divides else loader
+
+
+def _prepared(
+    trainer: TrainerMixin, options: dict[str, Any], loader: DataLoader[Any], *args: Any, **kw: Any
+) -> Any:
+    """Let `ranks=` divide the data where the options call for that, and Accelerate otherwise."""
+    accelerator = trainer.accelerator
+    if not is_prepared(loader):
+        if refuses_rebuild(loader):
+            return prepare(accelerator, loader)  # type: ignore[arg-type]
+        is_stock = not isinstance(loader, NamedDataLoader)
+        if is_stock and options and options.get("ranks", "auto") is not None:
+            ours = upgrade(loader, **_defaults(trainer.args, options) | options)
+            if isinstance(ours, NamedDataLoader) and (
+                "ranks" in options or not ours._run_settings().recipe.divides_itself
+            ):
+                return prepare(accelerator, ours)
+    return type(accelerator).prepare_data_loader(accelerator, loader, *args, **kw)
+
+
+def _defaults(args: Any, options: dict[str, Any]) -> dict[str, Any]:
+    seed = args.seed if args.data_seed is None else args.data_seed
+    return {"ranks": "auto", "seed": None if options.get("worker_method") == "thread" else seed}

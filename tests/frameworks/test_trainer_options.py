@@ -1,0 +1,163 @@
+"""`TrainerMixin.loader_options`, and evaluation with batches of several sizes."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch.utils.data import IterableDataset
+
+from namedloader import Budget, NamedDataLoader
+from namedloader.integrations import TrainerMixin
+from support import Calls, run_python, torchrun, warned
+
+SIZES = [1 + i % 7 for i in range(21)]
+
+
+def exact(index):
+    return {"x": torch.tensor([float(index)]), "labels": torch.tensor([float(index)])}
+
+
+def noisy(index):
+    return {"x": torch.rand(1) / 2 + index, "labels": torch.zeros(1)}
+
+
+def faulty(index):
+    if index in (2, 3, 9):
+        raise OSError("unreadable")
+    return exact(index)
+
+
+class Stream(IterableDataset):
+    def __init__(self, rank=0, ranks=1):
+        self.indices = range(rank, 24, ranks)
+
+    def __iter__(self):
+        return map(noisy, self.indices)
+
+
+class Model(torch.nn.Module):
+    """A sample's loss is its index."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.zeros(())), []
+
+    def forward(self, x, labels):
+        self.seen.append(x.flatten().tolist())
+        return {"loss": labels.mean() + 0 * self.weight, "logits": x}
+
+
+class Fast(TrainerMixin, transformers.Trainer):
+    pass
+
+
+def trainer_of(folder, cls=Fast, dataset=None, steps=8, **attributes):
+    arguments = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=4,
+        per_device_eval_batch_size=2,
+        max_steps=steps,
+        save_steps=1,
+        disable_tqdm=True,
+        report_to=[],
+        use_cpu=True,
+    )
+
+    def metrics(found):
+        assert np.array_equal(found.predictions, found.label_ids)
+        return {"rows": sorted(found.predictions.flatten().tolist())}
+
+    trainer = cls(Model(), arguments, train_dataset=dataset, compute_metrics=metrics)
+    vars(trainer).update(attributes)
+    return trainer
+
+
+def trained(folder, dataset, options, start=None, steps=8):
+    trainer = trainer_of(folder, dataset=dataset, steps=steps, loader_options=options)
+    trainer.train(start and str(start))
+    return trainer.model.seen
+
+
+def check_training(folder):
+    rows, budget = Calls(noisy, 21), Budget("t", 24, sizes=SIZES)
+    args = trainer_of(folder).args
+    share = Stream(args.process_index, args.world_size)
+    setups = {
+        "ranks": (rows, {"ranks": "auto", "seed": 5}, {"batch_size": 4, "shuffle": True}),
+        "implied": (rows, {"max_skipped": 1}, {"batch_size": 4, "shuffle": True, "seed": 42}),
+        "budget": (rows, {"budget": budget, "seed": 5, "shuffle": True}, {}),
+        "stream": (share, {"ranks": "auto", "seed": 5}, {"batch_size": 4}),
+    }
+    for name, (dataset, options, rest) in setups.items():
+        loader = NamedDataLoader(dataset, **{"ranks": "auto"} | options | rest)
+        plain = [batch["x"].flatten().tolist() for _ in range(4) for batch in loader][:8]
+        assert trained(folder / name, dataset, options) == plain, name
+        step = 2 if dataset is share else 7
+        start = folder / name / f"checkpoint-{step}"
+        assert trained(folder / "later", dataset, options, start) == plain[step:], name
+
+    # Accelerate still divides a stream that nothing else does.
+    seen = trained(folder / "later", Stream(), {"seed": 5}, steps=6 // args.world_size)
+    everyone = trainer_of(folder).accelerator.gather(torch.tensor(seen).flatten())
+    assert sorted(everyone.long().tolist()) == list(range(24))
+
+
+def check_evaluation(folder):
+    rows, budget = Calls(exact, 21), Budget("t", 12, sizes=SIZES)
+
+    def plain(prepares, **options):
+        class Own(transformers.Trainer):
+            def get_eval_dataloader(self, dataset):
+                loader = NamedDataLoader(dataset, budget=budget, **options)
+                return self.accelerator.prepare(loader) if prepares else loader
+
+        return Own
+
+    def mixed(prepares, **options):
+        return type("Mixed", (TrainerMixin, plain(prepares, **options)), {})
+
+    for trainer in (
+        trainer_of(folder, loader_options={"ranks": "auto", "shuffle": True, "uneven": "drop"}),
+        trainer_of(folder, eval_loader_options={"budget": budget}),
+        trainer_of(folder, mixed(True)),
+        trainer_of(folder, mixed(True, ranks="auto")),
+        trainer_of(folder, mixed(False, ranks="auto")),
+    ):
+        for _ in range(2):
+            found = trainer.evaluate(rows)
+            assert found["eval_rows"] == list(range(21))
+            if trainer.args.world_size > 1 or trainer.loader_options:
+                assert found["eval_loss"] == pytest.approx(10)
+        assert trainer.predict(rows).predictions.flatten().tolist() == list(range(21))
+
+    assert trainer_of(folder, plain(True)).evaluate(rows)["eval_rows"] == list(range(21))
+    if trainer.args.world_size > 1:
+        with pytest.raises(ValueError, match=r"cannot gather.*TrainerMixin"):
+            trainer_of(folder, plain(False, ranks="auto")).evaluate(rows)
+
+    skipping = trainer_of(folder, loader_options={"max_skipped": 3})
+    assert skipping.evaluate(Calls(faulty, 11))["eval_rows"] == [0, 1, 4, 5, 6, 7, 8, 10]
+
+
+def check_all(folder):
+    with warned() as texts:
+        check_training(folder)
+        check_evaluation(folder)
+    assert not [text for text in texts if "the same" in text], texts
+
+
+def test_one_process(tmp_path):
+    check_all(tmp_path)
+
+
+def test_two_processes(tmp_path):
+    assert run_python(*torchrun(), __file__, tmp_path).count("all is well") == 2
+
+
+if __name__ == "__main__":
+    check_all(Path(sys.argv[1]))
+    sys.stdout.write("all is well\n")
+    torch.distributed.destroy_process_group()
