@@ -332,6 +332,16 @@ def send_to_child_processes(key: str, value: object) -> None:
     multiprocessing.current_process()._config[key] = value  # type: ignore[attr-defined]
 
 
+def is_starting_process() -> bool:
+    """Whether this thread is pickling the arguments of a new process."""
+    return multiprocessing.context.get_spawning_popen() is not None
+
+
+def descriptor_for_child(descriptor: int) -> Any:
+    """What gives a new process the descriptor by `detach()`. None if none is being started."""
+    return multiprocessing.reduction.DupFd(descriptor) if is_starting_process() else None
+
+
 def posix_shared_memory() -> ModuleType:
     """Has shm_open and shm_unlink. `shared_memory` would add two descriptors to each block."""
     return importlib.import_module("_posixshmem")

@@ -14,6 +14,7 @@ import mmap
 import os
 import secrets
 import sys
+import tempfile
 import weakref
 from typing import ClassVar, Protocol
 
@@ -108,8 +109,8 @@ class Source(Protocol):
 class AnonymousSource:
     """`memfd_create`, which a small /dev/shm does not limit and a kill does not leak."""
 
-    def __init__(self, holds_batches: bool = True) -> None:
-        self._label = b"namedloader" if holds_batches else b"nl-status"  # As /proc shows it.
+    def __init__(self, holds_batches: bool = True, label: bytes = b"nl-status") -> None:
+        self._label = b"namedloader" if holds_batches else label  # As /proc shows it.
 
     def _new_file(self) -> int:
         # Some builds of Python lack os.memfd_create on systems that have it.
@@ -199,6 +200,14 @@ def _has_anonymous_files() -> bool:
     except OSError as error:
         return error.errno not in (errno.ENOSYS, errno.EPERM, errno.EACCES)
     return True
+
+
+def nameless_file() -> int:
+    """The descriptor of an empty file that ends with the last process that has it open."""
+    if _has_anonymous_files():
+        return AnonymousSource(False, b"nl-data")._new_file()
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 def new_source(holds_batches: bool = True) -> Source:

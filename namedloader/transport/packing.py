@@ -38,7 +38,7 @@ from ..tensor.pickling import (
 )
 from . import unpacking
 from .arguments import is_shared_on_purpose
-from .layout import laid_out
+from .layout import LocatedSegments, laid_out
 from .messages import IN_BODY, Packet
 from .pool import Pool
 from .segments import Piece, form_of
@@ -64,6 +64,8 @@ def _family(cls: type[Tensor]) -> _Family:
 
 class _Packer(pickle.Pickler):
     pieces: list[Piece]
+    # Whether memory and descriptors may go as handles, which can be unpickled only once.
+    shares = True
 
     def reducer_override(self, value: object) -> Reduction:
         reduction: Reduction | None = None
@@ -71,12 +73,12 @@ class _Packer(pickle.Pickler):
             with subclasses_disabled():
                 reduction = self._reduce_tensor(value)
         elif type(value) is UntypedStorage:  # From the reducer of a sparse tensor or a subclass.
-            if value.device.type == "cpu" and not is_shared_on_purpose(value):
+            if value.device.type == "cpu" and not (self.shares and is_shared_on_purpose(value)):
                 reduction = unpacking.storage, (self._add_bytes(value, value.data_ptr()),)
         elif type(value) is np.ndarray and _is_bulk(value):
             number = self._add_bytes(value, value.ctypes.data)
             reduction = unpacking.array, (number, value.dtype, value.shape)
-        if reduction is None and (reducer := PROCESS_REDUCERS.get(type(value))):
+        if reduction is None and self.shares and (reducer := PROCESS_REDUCERS.get(type(value))):
             reduction = reducer(value)
         return reduction or NotImplemented
 
@@ -100,7 +102,8 @@ class _Packer(pickle.Pickler):
         if metadata.cls is PortableTensor:  # That subclass is for stock loaders alone.
             metadata = metadata._replace(cls=Tensor)
         is_plain_memory = tensor.is_cpu and is_dense(tensor) and not tensor.is_quantized
-        if not is_plain_memory or is_shared_on_purpose(storage := tensor.untyped_storage()):
+        storage = tensor.untyped_storage() if is_plain_memory else None
+        if storage is None or (self.shares and is_shared_on_purpose(storage)):
             return _reduce_whole(tensor, metadata) if family is _Family.OURS else None
 
         data = (
@@ -131,6 +134,18 @@ def _reduce_whole(tensor: Tensor, metadata: TensorMetadata) -> Reduction | None:
         return reduce_tensor(tensor, metadata)
     # Torch's multiprocessing reducer loses the scale of a quantized tensor.
     return tuple(tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)) if tensor.is_quantized else None
+
+
+def taken_apart(value: object) -> tuple[bytes, LocatedSegments | None]:
+    """A pickle that can be read any number of times, and the memory of its tensors."""
+    file = io.BytesIO()
+    packer = _Packer(file)
+    packer.pieces, packer.shares = [], False
+    packer.dump(value)
+    if not packer.pieces:
+        return file.getvalue(), None
+    with subclasses_disabled():
+        return file.getvalue(), laid_out(packer.pieces)
 
 
 def pack(value: object, pool: Pool | None) -> Packet:
