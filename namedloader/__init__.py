@@ -6,6 +6,8 @@ from .collate.collator import NamedCollate, named_collate
 from .collate.context import CollateError
 from .collate.options import Check, Concat, Pad
 from .collate.uncollate import uncollate
+from .data.cached import Cached
+from .data.shared_list import SharedList
 from .loader import NamedDataLoader
 from .serialization import dumps, load, loads, save
 from .tensor.carriers import named, names_of, unnamed
@@ -19,6 +21,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Budget",
+    "Cached",
     "Check",
     "CollateError",
     "Concat",
@@ -27,6 +30,7 @@ __all__ = [
     "NamedTensor",
     "NamingError",
     "Pad",
+    "SharedList",
     "__version__",
     "checking",
     "compat",

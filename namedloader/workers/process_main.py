@@ -16,6 +16,7 @@ from torch.utils.data import IterDataPipe, MapDataPipe
 
 from .._torch_private import become_worker, shard_data_pipe
 from ..errors import add_note
+from ..notices import send_notices_to
 from ..ranks import Ranks
 from ..read.fetcher import Fetcher, seed_data_pipe
 from ..read.recipe import Recipe
@@ -80,6 +81,7 @@ class _Loop:
             self._recipe = self._unpickled(pickled) if given is None else given.value
             shared_files = None if given is None else separate_file_offsets(self._recipe.dataset)
             self._fetcher = self._set_up(self._recipe)
+            send_notices_to(self._fetcher.warn)
             if shared_files is not None:
                 self._fetcher.warn("shared files", shared_files)
         except Exception as error:

@@ -1,0 +1,1 @@
+"""Ordinary datasets, which know nothing of the loader."""

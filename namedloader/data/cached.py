@@ -1,0 +1,128 @@
+"""A dataset whose samples are made once, for all workers and epochs."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, SupportsIndex
+
+from torch.utils.data import Dataset, IterableDataset
+
+from ..inspection import has_method
+from ..limits import memory_limit
+from ..notices import notify
+from .draws import drawn_from, generator_states
+from .encoding import Decoder, Encoded, encoded
+from .sample_store import SampleStore
+
+_DEFAULT_SHARE_OF_MEMORY = 0.25
+# Reading the generators costs as much as a quick sample does. So each process watches its first
+# few samples, and after those the ones whose count is a power of two.
+_ALWAYS_WATCHED = 4
+
+
+class Cached(Dataset[Any]):
+    """Makes each sample of a map-style `dataset` once, and keeps it for all workers and epochs.
+
+    :param limit: the most bytes to keep. Samples beyond it are made each time. The default is a
+        quarter of the machine's or container's memory, divided among its ranks.
+    :param transform: runs on every read, on a copy of the sample. Random augmentation goes here.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        *,
+        limit: float | None = None,
+        transform: Callable[[Any], Any] | None = None,
+    ) -> None:
+        is_indexed = has_method(dataset, "__getitem__") and has_method(dataset, "__len__")
+        if isinstance(dataset, IterableDataset) or not is_indexed:
+            raise TypeError(
+                "Cached needs a map-style dataset, with __getitem__ and __len__, but got "
+                f"{type(dataset).__name__}."
+            )
+        if transform is not None and not callable(transform):
+            raise TypeError(
+                f"transform must be one function of a sample, but got {type(transform).__name__}."
+            )
+        self.dataset, self.transform = dataset, transform
+        self._length = len(dataset)
+        self._store = SampleStore(self._length, _checked_limit(limit))
+        self._decode = Decoder()
+        self._made = 0
+        self._is_known_to_draw = False
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        used, count = self._store.usage()
+        held = f"{count:,} of {self._length:,} samples in {used:,} bytes"
+        return f"<Cached {type(self.dataset).__name__}: {held}>"
+
+    def __getitem__(self, index: SupportsIndex) -> Any:
+        position = self._position(index)
+        data = self._store.get(position)
+        if data is None:
+            sample, data = self._make(position)
+            if sample is None or self.transform is None:
+                return sample
+        sample = self._decode(data)
+        return sample if self.transform is None else self.transform(sample)
+
+    def _position(self, index: SupportsIndex) -> int:
+        try:
+            position = operator.index(index)
+        except TypeError:
+            raise TypeError(
+                f"Cached takes one integer as an index, but got {type(index).__name__}."
+            ) from None
+        if not -self._length <= position < self._length:
+            raise IndexError(f"index {position} is out of range for {self._length} samples.")
+        return position % self._length
+
+    def _make(self, position: int) -> tuple[object, Encoded]:
+        self._made = made = self._made + 1
+        is_watched = not self._is_known_to_draw and (
+            made <= _ALWAYS_WATCHED or made.bit_count() == 1
+        )
+        before = generator_states(self.dataset) if is_watched else None
+        sample = self.dataset[position]
+        generator = None if before is None else drawn_from(self.dataset, before)
+        data = encoded(sample, "sample", position)
+        # Another thread may have been the one to draw. If so, the sample comes out the same again.
+        if generator and (
+            threading.active_count() == 1
+            or encoded(self.dataset[position], "sample", position) != data
+        ):
+            self._warn(generator)
+        if sample is not None:  # It stands for a read that failed, which may succeed next time.
+            self._store.put(position, data)
+        return sample, data
+
+    def _warn(self, generator: str) -> None:
+        self._is_known_to_draw = True
+        if self._store.claim_warning():
+            notify(
+                f"{type(self.dataset).__name__} draws random numbers from {generator} while it is "
+                "being cached, so every epoch repeats the first one's. Move the random part to "
+                "Cached(..., transform=), which runs on every read."
+            )
+
+
+def _checked_limit(limit: float | None) -> int:
+    if limit is None:
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return int(memory_limit() * _DEFAULT_SHARE_OF_MEMORY / ranks)
+    if isinstance(limit, bool) or not isinstance(limit, numbers.Real):
+        raise TypeError(f"limit must be a number of bytes, such as 8e9, but got {limit!r}.")
+    if not (limit == 0 or 1 <= limit <= memory_limit()):
+        raise ValueError(
+            f"limit must be a number of bytes up to the {memory_limit():,} that this process may "
+            f"use, but got {limit!r}. Leave it out to use a quarter of them."
+        )
+    return int(limit)

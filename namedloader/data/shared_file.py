@@ -1,0 +1,61 @@
+"""Memory that a dataset shares with its copies in worker processes.
+
+It is a file with no name, so it ends with the last process that holds it, however that ends. It is
+read and written by system calls and never mapped, so a shortage is an OSError and not a bus error.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from typing import Any
+
+import numpy as np
+
+from .._torch_private import descriptor_for_child
+from ..limits import LARGE_BYTES
+from ..transport.memory import nameless_file
+
+
+class _Descriptor(io.FileIO):
+    """Closes when it is dropped. It runs no Python then, which could swallow an interrupt."""
+
+    __del__ = io.FileIO.close
+
+
+class SharedFile:
+    """Bytes at offsets. Forked processes inherit it, and spawned ones get it as it is pickled."""
+
+    # The loader warns of open files among a dataset's attributes, but this one uses no position.
+    __slots__ = ("_owner", "descriptor")
+
+    def __init__(self, handle: Any = None) -> None:
+        if sys.platform == "win32":
+            raise NotImplementedError("Cached and SharedList need Linux or macOS.")
+        self.descriptor: int = nameless_file() if handle is None else handle.detach()
+        self._owner = _Descriptor(self.descriptor, "r+")
+        os.set_inheritable(self.descriptor, False)
+
+    def __reduce__(self) -> tuple[type[SharedFile], tuple[object]]:
+        """Only a process that is being started can be given the file. Any other copy is empty."""
+        return SharedFile, (descriptor_for_child(self.descriptor),)
+
+    def read(self, offset: int, size: int) -> bytes | memoryview:
+        """A copy of bytes that have been written. A large one is writable."""
+        if size < LARGE_BYTES:
+            return os.pread(self.descriptor, size, offset)
+        whole = rest = np.empty(size, np.uint8).data  # A bytearray would be zeroed first.
+        while rest:  # One call moves 2 GiB at most.
+            count = os.preadv(self.descriptor, [rest[: 1 << 30]], offset + size - len(rest))
+            if not count:
+                raise EOFError("shared memory ends before the sample does.")
+            rest = rest[count:]
+        return whole
+
+    def write(self, offset: int, data: bytes | bytearray | memoryview) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[
+                os.pwrite(self.descriptor, rest[: 1 << 30], offset + len(data) - len(rest)) :
+            ]

@@ -1,0 +1,22 @@
+"""Warnings from a dataset of ours. A worker of our loader passes them to the main process, where
+the user's filters are."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable
+
+# By process id, since a process that a worker forks has no way to the main one.
+_senders: dict[int, Callable[[str, str], None]] = {}
+
+
+def send_notices_to(warn: Callable[[str, str], None]) -> None:
+    _senders[os.getpid()] = warn
+
+
+def notify(text: str) -> None:
+    if (send := _senders.get(os.getpid())) is not None:
+        send(text, text)
+    else:
+        warnings.warn(text, stacklevel=2)
