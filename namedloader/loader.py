@@ -112,7 +112,8 @@ class NamedDataLoader(HookedLoader[T]):
         )
         given = RunOptions(seed, max_skipped, worker_method, budget, ranks, uneven, index)
         given = given._replace(batch_transform=transform_of(collate_fn, batch_transform))
-        options = _validated(given, dataset)
+        given = callers.with_options_of_original(self, given)
+        options, budget = _validated(given, dataset), given.budget
         batched = batch_size is not None or batch_sampler is not None or budget is not None
         super().__init__(
             dataset,  # type: ignore[arg-type]
@@ -136,10 +137,10 @@ class NamedDataLoader(HookedLoader[T]):
             in_order=in_order,
         )
         if budget is not None:
-            batch_by_size(self, budget, batch_sampler, ranks is not None)
-        if max_skipped:
+            batch_by_size(self, budget, batch_sampler, options.ranks is not None)
+        if options.max_skipped:
             allow_skipping(self.batch_sampler)
-        if ranks is not None:
+        if options.ranks is not None:
             require_undivided(index_sampler(self))
         # Lightning rebuilds a loader from the attributes that are named after its arguments.
         self.batch_dim, self.names, self.check = batch_dim, names, check

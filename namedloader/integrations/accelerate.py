@@ -118,6 +118,15 @@ def _require_same_division(prepared: Any, loader: NamedDataLoader[Any]) -> None:
         )
 
 
+def require_equal_steps(loader: NamedDataLoader[Any], activity: str) -> None:
+    settings = loader._run_settings()
+    if settings.options.uneven == "keep" and settings.ranks.world_size > 1:
+        raise ValueError(
+            f"with uneven='keep' a rank may take a step that the others do not, and {activity} "
+            "would then wait for ever. Pass uneven='pad' or 'drop'."
+        )
+
+
 def skip_first_batches(loader: DataLoader[Any], num_batches: int = 0) -> Any:
     """Accelerate's function of this name, but the result is upgraded, and keeps every option."""
     from accelerate import data_loader
@@ -212,6 +221,7 @@ class _Adapter:
                 self._pass_on(prepared.iteration)
 
     def holds_filler(self) -> bool:
+        require_equal_steps(self._base, "gathering")
         return self._base._was_filler(batches_ago=0 if self.prepared.end_of_dataloader else 1)
 
     def note_globals(self) -> None:

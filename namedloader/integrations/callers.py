@@ -24,7 +24,7 @@ from ..run.checkpoint import Moment, load_state
 from ..run.history import History
 from ..settings import RunOptions, Settings
 from .gathering import gather_exactly
-from .options import lost_in_rebuild
+from .options import chosen, lost_in_rebuild
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
@@ -58,6 +58,17 @@ def before_iter(loader: object, settings: Settings, history: History) -> None:
 def _trainer_within(loop: str, *methods: str) -> Any:
     found = (_locals_within(f"{package}.loops.{loop}", *methods) for package in _PACKAGES)
     return next((each["self"].trainer for each in found if each is not None), None)
+
+
+def with_options_of_original(loader: object, given: RunOptions) -> RunOptions:
+    """If Lightning is building this loader from another, add the options that it has left out.
+    It passes only those that `__init__` names, and a subclass may take them as `**kwargs`."""
+    for package in (*_PACKAGES, "lightning.fabric", "lightning_fabric"):
+        rebuilding = _locals_within(f"{package}.utilities.data", "_update_dataloader")
+        if rebuilding is not None and type(rebuilding["dataloader"]) is type(loader):
+            original: Any = rebuilding["dataloader"]
+            return given._replace(**chosen(original._run_options()) | chosen(given))
+    return given
 
 
 def saving_moment() -> Moment:
@@ -146,7 +157,8 @@ def _require_true_indices(settings: Settings) -> None:
     """Lightning takes `batch_indices` from the sampler, which gives the batches of all ranks."""
     if settings.divides and settings.ranks.world_size > 1 and settings.options.index is None:
         trainer = _trainer_within("prediction_loop", "run")
-        if trainer is not None and trainer.prediction_writer_callbacks:
+        callbacks = [] if trainer is None else trainer.callbacks
+        if any(hasattr(callback, "write_on_batch_end") for callback in callbacks):
             raise ValueError(
                 "under ranks=, the batch_indices that Lightning gives a prediction writer are not "
                 "this rank's. Pass index='id' to the loader, and use that field in their place."

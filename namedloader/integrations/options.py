@@ -1,6 +1,8 @@
-"""Which of a loader's options survive when Accelerate makes a stock loader of it."""
+"""Which of a loader's options survive when a framework builds it again."""
 
 from __future__ import annotations
+
+from typing import Any
 
 from torch.utils.data import IterableDataset
 
@@ -10,9 +12,16 @@ from ..settings import RunOptions
 REAPPLIED = ("seed", "max_skipped", "worker_method")
 
 
-def lost_in_rebuild(options: RunOptions, dataset: object) -> list[str]:
-    """The options whose loss would change the batches. A new one counts without being listed."""
-    # A map-style dataset's budget lives in the batch sampler, which Accelerate keeps.
-    kept = REAPPLIED if isinstance(dataset, IterableDataset) else (*REAPPLIED, "budget")
+def chosen(options: RunOptions) -> dict[str, Any]:
+    """Those that are not at their defaults."""
     defaults = RunOptions._field_defaults
-    return [n for n, value in options._asdict().items() if n not in kept and value != defaults[n]]
+    return {name: value for name, value in options._asdict().items() if value != defaults[name]}
+
+
+def lost_in_rebuild(options: RunOptions, dataset: object) -> list[str]:
+    """The options that Accelerate's stock loader would lack. A new one counts unless listed."""
+    # Accelerate keeps `collate_fn`, which holds the transform, and a budget's batch sampler.
+    kept = [*REAPPLIED, "batch_transform"]
+    if not isinstance(dataset, IterableDataset):
+        kept.append("budget")
+    return [name for name in chosen(options) if name not in kept]

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from ..inspection import layers_of
 from ..loader import NamedDataLoader
 from .accelerate import (
     is_prepared,
     prepare,
     refuses_rebuild,
+    require_equal_steps,
     skip_first_batches,
     upgrade,
     upgrade_like,
@@ -40,7 +42,10 @@ class TrainerMixin:
 
     def get_train_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         make = functools.partial(super().get_train_dataloader, *args, **kwargs)  # type: ignore[misc]
-        return _loader(self, make, dict(self.loader_options))
+        loader = _loader(self, make, dict(self.loader_options))
+        if isinstance(base := getattr(loader, "base_dataloader", loader), NamedDataLoader):
+            require_equal_steps(base, "training")
+        return loader
 
     def get_resumed_dataloader(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if refuses_rebuild(getattr(dataloader, "base_dataloader", dataloader)):
@@ -112,11 +117,16 @@ def _prepared(
         is_stock = not isinstance(loader, NamedDataLoader)
         if is_stock and options and options.get("ranks", "auto") is not None:
             ours = upgrade(loader, **_defaults(trainer.args, options) | options)
-            if isinstance(ours, NamedDataLoader) and (
-                "ranks" in options or not ours._run_settings().recipe.divides_itself
-            ):
+            if isinstance(ours, NamedDataLoader) and ("ranks" in options or _can_be_dealt(ours)):
                 return prepare(accelerator, ours)
     return type(accelerator).prepare_data_loader(accelerator, loader, *args, **kw)
+
+
+def _can_be_dealt(loader: NamedDataLoader[Any]) -> bool:
+    """Whether every rank has the whole epoch. The Trainer has a sampler that divides it too."""
+    settings = loader._run_settings()
+    is_share = any(hasattr(sampler, "rank") for sampler in layers_of(settings.sampler))
+    return not (is_share or settings.recipe.divides_itself)
 
 
 def _defaults(args: Any, options: dict[str, Any]) -> dict[str, Any]:

@@ -139,6 +139,10 @@ def check_refusals():
     if accelerator.num_processes > 1:
         with pytest.raises(ValueError, match="would read all the data"):
             prepare(accelerator, NamedDataLoader(range(8)))
+        uneven = prepare(accelerator, NamedDataLoader(range(7), ranks="auto", uneven="keep"))
+        with pytest.raises(ValueError, match="uneven='pad' or 'drop'"):
+            gathered(accelerator, uneven)
+        uneven.end()
 
 
 def check_options_that_accelerate_divides():

@@ -1,5 +1,6 @@
 """`ranks=` under Lightning: one launch of two processes, whose checkpoints one process resumes."""
 
+import math
 import sys
 from pathlib import Path
 
@@ -43,7 +44,9 @@ class Task(lightning.LightningModule):
         return batch["id"].tolist()
 
     def configure_optimizers(self):
-        assert not self.estimates or self.trainer.estimated_stepping_batches > 0
+        if self.estimates:
+            steps = math.ceil(BATCHES / self.trainer.world_size)
+            assert self.trainer.estimated_stepping_batches == 2 * steps
         return torch.optim.SGD(self.parameters(), 1e-3)
 
 
@@ -109,7 +112,20 @@ def test_two_ranks_and_one_resume_each_other(tmp_path):
         later = fit(1, start=tmp_path / "two" / f"step={step}.ckpt")
         assert later.seen == expected(batches_before(step)), step
         # Lightning validates only if it knows the epoch's last step for what it is.
-        assert step == 5 or set(later.validated) == set(range(step // 5, 2))
+        assert set(later.validated) == set(range(step // 5, 2))
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 2), (4, 1)])
+@pytest.mark.parametrize("is_after_training", [False, True])
+def test_the_end_of_an_epoch_on_another_number_of_ranks(before, after, is_after_training, tmp_path):
+    def run(count, start=None, **options):
+        loaders = divided(ranks=(0, count)), divided(shuffle=False)
+        trainer_of(1, **options).fit(task := Task(), *loaders, ckpt_path=start)
+        return task.seen
+
+    saver = ModelCheckpoint(tmp_path, "end", save_on_train_epoch_end=is_after_training)
+    run(before, callbacks=[saver], enable_checkpointing=True, max_epochs=1)
+    assert run(after, tmp_path / "end.ckpt") == expected(BATCHES, 0, after)
 
 
 if __name__ == "__main__":

@@ -103,6 +103,9 @@ def check_training(folder):
     seen = trained(folder / "later", Stream(), {"seed": 5}, steps=6 // args.world_size)
     everyone = trainer_of(folder).accelerator.gather(torch.tensor(seen).flatten())
     assert sorted(everyone.long().tolist()) == list(range(24))
+    if args.world_size > 1:
+        with pytest.raises(ValueError, match="uneven='pad' or 'drop'"):
+            trained(folder / "later", rows, {"uneven": "keep"})
 
 
 def check_evaluation(folder):
