@@ -24,7 +24,7 @@ from .order.budget import allow_skipping, batch_by_size
 from .order.kinds import order_for
 from .order.share import require_undivided
 from .ranks import RanksOption, Uneven, validated_ranks
-from .read.recipe import require_fit_for_threads
+from .read.recipe import require_fit_for_threads, validated_concurrent_reads
 from .resume.position import SourcePosition
 from .run.checkpoint import Moment, load_state, saved_state
 from .run.history import History
@@ -67,6 +67,8 @@ class NamedDataLoader(HookedLoader[T]):
     :param index: the key of an extra field with each row's dataset index, and -1 for filler.
     :param batch_transform: is called with each batch where it was collated, after the checks and
         under the batch's seed. The loop gets its result.
+    :param concurrent_reads: how many calls of ``__getitem__`` each worker, or the main process,
+        keeps going: in threads, or on an event loop for an ``async def``.
     """
 
     __module__ = "namedloader"
@@ -106,12 +108,14 @@ class NamedDataLoader(HookedLoader[T]):
         uneven: Uneven = "pad",
         index: str | None = None,
         batch_transform: BatchTransform | None = None,
+        concurrent_reads: int | None = None,
     ) -> None:
         collation = dict(
             zip(DEFAULTS, (batch_dim, names, pad, concat, check, as_list), strict=True)
         )
         given = RunOptions(seed, max_skipped, worker_method, budget, ranks, uneven, index)
         given = given._replace(batch_transform=transform_of(collate_fn, batch_transform))
+        given = given._replace(concurrent_reads=concurrent_reads)
         given = callers.with_options_of_original(self, given)
         options, budget = _validated(given, dataset), given.budget
         batched = batch_size is not None or batch_sampler is not None or budget is not None
@@ -293,4 +297,5 @@ def _validated(options: RunOptions, dataset: object) -> RunOptions:
         seed=None if seed is None else int(seed),
         max_skipped=int(max_skipped),
         ranks=validated_ranks(ranks),
+        concurrent_reads=validated_concurrent_reads(options.concurrent_reads, dataset),
     )

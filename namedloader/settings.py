@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -36,6 +37,7 @@ class RunOptions(NamedTuple):
     uneven: Uneven = "pad"
     index: str | None = None  # type: ignore[assignment]
     batch_transform: BatchTransform | None = None
+    concurrent_reads: int | None = None
 
 
 @dataclasses.dataclass
@@ -47,7 +49,7 @@ class Settings:
     sampler: Iterable[Any]
     generator: torch.Generator | None
     num_workers: int
-    window: int  # How many tasks are with the workers at a time.
+    prefetch_factor: int
     in_order: bool
     is_persistent: bool
     timeout: float
@@ -67,6 +69,7 @@ class Settings:
         recipe = recipe._replace(
             batch_transform=transform_of(loader.collate_fn, options.batch_transform),
             kept_key=options.index if fills and recipe.divides_itself else None,
+            concurrent_reads=options.concurrent_reads or 0,
         )
         ranks, group = resolved(options.ranks)
         is_dealt = options.ranks is not None and not recipe.divides_itself
@@ -79,7 +82,7 @@ class Settings:
             generator=loader.generator,
             num_workers=loader.num_workers,
             # A program may raise num_workers from 0, which leaves prefetch_factor unset.
-            window=loader.num_workers * (loader.prefetch_factor or 2),
+            prefetch_factor=loader.prefetch_factor or 2,
             # One rank's state can stand for all only if each takes its steps in order.
             in_order=loader.in_order or is_dealt,
             is_persistent=loader.persistent_workers,
@@ -96,6 +99,17 @@ class Settings:
             self.pins_for = target
         elif loader.pin_memory:
             self.pins_for = targets.pinning_target(loader.pin_memory_device)
+
+    def window(self, calls: float = 1) -> int:
+        """How many tasks are in flight at a time, or 0 if each is made as the loop asks for it.
+
+        :param calls: how many calls of the dataset read a batch.
+        """
+        if not self.recipe.overlaps_batches:
+            return self.num_workers * self.prefetch_factor
+        # As many again wait behind those being read, so that one slow sample stops no others.
+        reading = math.ceil(self.recipe.concurrent_reads / max(calls, 1))
+        return max(self.num_workers, 1) * (reading + max(reading, self.prefetch_factor))
 
     @property
     def uses_processes(self) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import datetime
 import functools
+import inspect
 import pathlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -262,6 +263,9 @@ class Field:
             allowed = (pathlib.PurePath, str)
         elif isinstance(first, _TIMES):
             allowed = _TIMES
+        elif inspect.iscoroutine(first):
+            text = f"{context.sample(0)} is a coroutine. For an async def, pass concurrent_reads=."
+            raise context.error(path, text, 0, TypeError)
         else:
             text = (
                 f"{context.sample(0)} has {describe_type(first)}, which cannot be collated. Return "

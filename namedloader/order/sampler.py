@@ -77,7 +77,7 @@ class SamplerOrder(IndexOrder):
             digest = self._cursor.restore(lambda _, indices: last.append(indices))
             # The run that saved the state had drawn further ahead than the replay has.
             is_replayed = position.order.start is not None and position.order.state is None
-            if self._settings.window and is_replayed and not self._is_known:
+            if self._settings.window() and is_replayed and not self._is_known:
                 readings |= self.accessors.read(self.accessors.named(Role.GLOBAL))
         if position.phase == "before":
             self.accessors.write(readings, Role.GIVEN, Role.WATCHED, Role.DISTANT)

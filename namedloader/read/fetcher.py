@@ -18,7 +18,8 @@ from ..inspection import is_stateful
 from ..resume.generators import SavedGlobalRng
 from ..resume.own_state import own_state
 from ..resume.position import SourcePosition, Task
-from .reader import Host, Read, Reader
+from .concurrent import ConcurrentReader
+from .reader import Coming, Host, Read, Reader
 from .recipe import Recipe
 from .records import Delivery, Start
 from .rows import RowReader, position_with
@@ -27,6 +28,8 @@ from .stream import StreamReader
 
 
 def reader_for(recipe: Recipe, host: Host) -> Reader:
+    if recipe.concurrent_reads:
+        return ConcurrentReader(recipe, host)
     return (StreamReader if recipe.is_stream else RowReader)(recipe, host)
 
 
@@ -47,6 +50,7 @@ class Fetcher:
         status: WorkerStatus,
         allocate: Allocator | None = None,
         saved_rng: SavedGlobalRng | None = None,
+        coming: Coming = tuple,
     ) -> None:
         self._recipe, self._worker, self._status = recipe, worker, status
         is_private = allocate is not None
@@ -59,7 +63,8 @@ class Fetcher:
         allocate = allocate if recipe.batch_transform is None else None
         self._context = CollateContext(destination, self.warn, allocate)
         saved_rng = SavedGlobalRng() if saved_rng is None else saved_rng
-        self._reader = reader_for(recipe, Host(status, self._context, is_private, saved_rng))
+        host = Host(status, self._context, is_private, saved_rng, coming)
+        self._reader = reader_for(recipe, host)
         info = get_worker_info() if is_private else None
         self._watch = self._reader.watch() if info is not None and info.num_workers > 1 else None
 
@@ -78,6 +83,9 @@ class Fetcher:
         with self._reader.randomness(task):
             self._make(task, delivery)
             return self._completed(delivery)
+
+    def close(self) -> None:
+        self._reader.close()
 
     def _completed(self, delivery: Delivery) -> Delivery:
         position = self._reader.snapshot()
@@ -115,7 +123,8 @@ class Fetcher:
             if isinstance(read.error, StopIteration):
                 self.warn("StopIteration", _early_end(read.error))
         delivery.slowest, delivery.skipped = read.slowest, None if task.is_filler else read.skipped
-        delivery.read_seconds, delivery.collate_seconds = read_at - began, perf_counter() - read_at
+        delivery.read_seconds = read.seconds or read_at - began
+        delivery.collate_seconds = perf_counter() - read_at
 
     def _collate(self, task: Task, read: Read, delivery: Delivery) -> None:
         recipe, context = self._recipe, self._context

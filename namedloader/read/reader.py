@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import heapq
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -21,6 +21,13 @@ from .status import WorkerStatus, shown
 
 UNSEEDED = contextlib.nullcontext()
 
+# Gives the tasks that wait behind the present one, each once. It raises if none is wanted any more.
+Coming = Callable[[], Iterable[Task]]
+
+
+class Abandoned(Exception):
+    """Nobody waits any more for the batch that is being made."""
+
 
 class Host(NamedTuple):
     """What a reader needs of the place where it runs."""
@@ -29,6 +36,7 @@ class Host(NamedTuple):
     context: CollateContext
     is_private: bool  # Whether it has a process, and so the global generators, to itself.
     saved_rng: SavedGlobalRng
+    coming: Coming
 
     def seeding(self, seed: int) -> AbstractContextManager[object]:
         if not self.is_private:
@@ -46,6 +54,7 @@ class Read:
     slowest: Slow | None = None
     skipped: list[Skipped] | None = None
     error: Exception | None = None
+    seconds: float | None = None  # The sum over its calls, where they ran at the same time.
 
     def skip(self, failures: Mapping[int, Exception]) -> None:
         """Leave out the samples at these positions."""
@@ -82,6 +91,9 @@ class Reader:
     def read(self, task: Task) -> Read | None:
         """None at the end of a stream."""
         raise NotImplementedError
+
+    def close(self) -> None:
+        """Drop what has been read ahead."""
 
     def snapshot(self) -> SourcePosition | None:
         """The position after the last task, if the dataset has one."""

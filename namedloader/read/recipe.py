@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import numbers
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, TypeGuard
 
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -12,6 +13,10 @@ from ..collate.collator import NamedCollate, collator_behind
 from ..collate.transformed import BatchTransform, collation_of
 from ..inspection import is_stateful
 from ..order.budget import budget_batches_in
+from .tables import behind_subsets
+
+# Each may be a thread, and keeps two tasks in flight.
+_MOST_CONCURRENT_READS = 4096
 
 
 class Recipe(NamedTuple):
@@ -33,6 +38,7 @@ class Recipe(NamedTuple):
     is_read_ahead: bool = False  # A framework takes each batch from this process one step early.
     batch_transform: BatchTransform | None = None
     kept_key: str | None = None  # Of the index field, if the main process marks filler in it.
+    concurrent_reads: int = 0
 
     @classmethod
     def of(
@@ -71,9 +77,41 @@ class Recipe(NamedTuple):
         return self.is_stream
 
     @property
+    def overlaps_batches(self) -> bool:
+        """A dataset's own state must not include the reads of a later batch."""
+        return self.concurrent_reads > 0 and not is_stateful(self.dataset)
+
+    def calls_for(self, indices: object) -> int:
+        """How many calls of the dataset read a batch."""
+        is_one_call = bool(getattr(behind_subsets(self.dataset)[1], "__getitems__", None))
+        return len(indices) if self.is_batched and not is_one_call and is_listed(indices) else 1
+
+    @property
     def has_position(self) -> bool:
         """Whether a copy of the dataset remembers what it has read."""
         return self.is_stream or is_stateful(self.dataset)
+
+
+def is_listed(indices: object) -> TypeGuard[Collection[object]]:
+    """Whether a batch's indices can be counted and gone through, any number of times."""
+    return isinstance(indices, (list, tuple, range)) or getattr(indices, "ndim", 0) > 0
+
+
+def validated_concurrent_reads(count: object, dataset: object) -> int | None:
+    if count is None:
+        return None
+    if not isinstance(count, numbers.Integral) or isinstance(count, bool):
+        raise TypeError(f"concurrent_reads= takes a number of calls, such as 32, not {count!r}.")
+    if not 1 <= int(count) <= _MOST_CONCURRENT_READS:
+        raise ValueError(
+            f"concurrent_reads= is from 1 to {_MOST_CONCURRENT_READS} for each worker, not {count}."
+        )
+    if isinstance(dataset, IterableDataset):
+        raise ValueError(
+            "concurrent_reads= needs a map-style dataset, since a stream gives one sample after "
+            "another. Raise num_workers instead."
+        )
+    return int(count)
 
 
 def require_fit_for_threads(dataset: object) -> None:

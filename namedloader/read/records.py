@@ -36,6 +36,7 @@ class Start(NamedTuple):
     epoch: int | None  # For the dataset's set_epoch, if this copy may not have heard of it.
     wants_report: bool  # Whether to answer with the position before the first batch.
     epoch_number: int = 0
+    abandons_earlier: bool = False  # Whether the tasks before it need no answer.
 
 
 class Slow(NamedTuple):

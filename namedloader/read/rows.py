@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any
@@ -150,7 +150,16 @@ class RowReader(Reader):
                 failures[len(samples)] = error
                 samples.append(None)
             stamps.append(perf_counter())
-        read = self._finished(samples, indices, stamps, failures)
+        return self._finished(samples, indices, stamps, failures)
+
+    def _finished(
+        self,
+        samples: list[object],
+        indices: Sequence[object],
+        stamps: list[float],
+        failures: dict[int, Exception],
+    ) -> Read:
+        read = super()._finished(samples, indices, stamps, failures)
         if self._recipe.fills and len(read.indices):
             self._last_good = read.indices[:1]
         return read
@@ -160,12 +169,18 @@ class RowReader(Reader):
         try:
             samples = self._recipe.dataset.__getitems__(indices)
         except Exception as error:
-            singly = self._each(_Singly(self._recipe.dataset), list(indices), list(indices))
-            if singly.skipped or type(singly.error) is type(error):
-                return singly
-            add_note(error, f"The sampler had asked for {shown(indices)}.")
-            return Read((), indices, error=error)
-        read = Read(samples, indices, self._slowest([began, perf_counter()], [indices]))
+            return self._traced(error, self._recipe.dataset.__getitems__, indices)
+        return self._given_together(samples, indices, perf_counter() - began)
+
+    def _traced(self, error: Exception, getitems: Callable[[Any], object], indices: Any) -> Read:
+        singly = self._each(_Singly(getitems), list(indices), list(indices))
+        if singly.skipped or type(singly.error) is type(error):
+            return singly
+        add_note(error, f"The sampler had asked for {shown(indices)}.")
+        return Read((), indices, error=error)
+
+    def _given_together(self, samples: object, indices: Any, seconds: float) -> Read:
+        read = Read(samples, indices, self._slowest([0.0, seconds], [indices]))
         if self._recipe.may_skip and type(samples) is list and len(samples) == len(indices):
             read.skip_nones({})
         return read
@@ -174,11 +189,11 @@ class RowReader(Reader):
 class _Singly:
     """Finds the bad sample of a batch that was asked for at once."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+    def __init__(self, getitems: Callable[[Any], object]) -> None:
+        self._getitems = getitems
 
     def __getitem__(self, index: object) -> object:
-        samples = self._dataset.__getitems__([index])
+        samples = self._getitems([index])
         if not isinstance(samples, (list, tuple)) or len(samples) != 1:
             raise TypeError("to leave out one sample, __getitems__ must return a list of samples.")
         return samples[0]

@@ -35,5 +35,6 @@ def doing(number: int, place: int, task: Task, recipe: Recipe) -> str:
         return "finishing a batch of the epoch before"
     indices = task.indices if recipe.is_batched else [task.indices]
     if place >= 0 and isinstance(indices, Sequence) and place < len(indices):
-        return f"reading index {shown(indices[place])}"
+        others = ", and others at the same time" if recipe.concurrent_reads > 1 else ""
+        return f"reading index {shown(indices[place])}{others}"
     return f"{_STAGES.get(place, 'reading')} the batch of indices {shown(indices)}"

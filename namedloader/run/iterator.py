@@ -73,10 +73,12 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         self._is_closed = True  # Until the epoch has begun.
         order, position, unopened, is_resumed, last_epoch = opened_epoch(settings, history, is_warm)
         self._order, self._window = order, Window(order, settings, position)
-        stats = Stats(workers=settings.num_workers)
+        stats = Stats(
+            workers=settings.num_workers, concurrent_reads=settings.recipe.concurrent_reads
+        )
         self._review = Review(settings, history, stats, position.skipped)
         supervisor.begin(self._window, position, "resume" if is_resumed else "epoch", is_warm)
-        supervisor.fill(settings.window)
+        supervisor.fill()
         readers = list(position.readers)
         for report in supervisor.reports(settings.timeout or _STALL_SECONDS):
             readers[report.worker] = readers[report.worker].updated(report.changes or {})
@@ -142,7 +144,7 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         """The next delivery, ready to be handed over, and the position after it."""
         if self._is_closed:
             raise StopIteration
-        window, supervisor, size = self._window, self._supervisor, self._settings.window
+        window, supervisor = self._window, self._supervisor
         if supervisor.needs_restart():
             self._restart()
         slot = window.due() or self._awaited()
@@ -153,8 +155,8 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         delivery, position = slot.delivery, self._position
         assert delivery is not None
         is_lost = delivery.outcome in ("end", "death") and not window.retire(slot.worker)
-        if size:
-            supervisor.fill(size + 1)
+        if window.size:
+            supervisor.fill(extra=1)
         if delivery.warnings or delivery.fingerprints or delivery.skipped or delivery.error:
             self._review.judge(slot.task, delivery, position)
         if delivery.outcome == "batch":
@@ -193,7 +195,7 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         patience = settings.timeout or _STALL_SECONDS
         deadline = perf_counter() + patience
         while True:
-            supervisor.fill(settings.window or 1)
+            supervisor.fill(least=1)
             if not window.open:
                 return None
             has_news = supervisor.collect(deadline - perf_counter())
@@ -211,7 +213,7 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         progress, drawn = self._progress, self._window.drawn
         self._position = self._position._replace(phase="after", order=drawn, ahead=())
         progress.position, progress.drawn, progress.used_at = self._position, drawn, perf_counter()
-        if not (self._settings.is_persistent and self._settings.window):
+        if not (self._settings.is_persistent and self._settings.num_workers):
             self.close()
         if self._may_be_spent and not progress.stats.batches:
             self._review.warn_of_empty_rest(self._position.seeds.epoch)

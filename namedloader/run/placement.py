@@ -21,12 +21,12 @@ class Placement:
         self._mover = None if settings.target is None else Mover(settings.target)
 
     def before_reading(self) -> None:
-        if self._mover is not None and not self._settings.window:
+        if self._mover is not None and not self._settings.num_workers:
             self._mover.synchronize()  # The dataset may refill a buffer that it pinned itself.
 
     def place(self, slot: Slot, delivery: Delivery, window: Window) -> None:
         mover, pins_for = self._mover, self._settings.pins_for
-        if pins_for is not None and (slot.task.is_filler or not self._settings.window):
+        if pins_for is not None and (slot.task.is_filler or not self._settings.num_workers):
             with torch.accelerator.device_index(pins_for.index):
                 pin(delivery)
         if mover is None or delivery.error is not None:
@@ -38,7 +38,7 @@ class Placement:
             if not recurs(lambda: mover.finish(slot.transfer or mover.start(delivery.batch))):
                 raise
             delivery.fail(error)
-        if mover.stream is not None and self._settings.window:
+        if mover.stream is not None and self._settings.num_workers:
             self._look_ahead(mover, slot, window)
 
     def _look_ahead(self, mover: Mover, present: Slot, window: Window) -> None:

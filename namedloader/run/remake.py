@@ -27,7 +27,7 @@ def remade_batch(settings: Settings, step: int, epoch: int) -> object:
             "batches depend on those before them. Resume from a state instead."
         )
     sampler, dataset = detached_sampler(settings.sampler), detached_dataset(settings.recipe.dataset)
-    settings = dataclasses.replace(settings, sampler=sampler, num_workers=0, window=0)
+    settings = dataclasses.replace(settings, sampler=sampler, num_workers=0)
     with undisturbed(sampler), undisturbed(dataset):
         set_epoch_of(sampler, epoch)
         set_epoch_of(dataset, epoch)

@@ -29,7 +29,9 @@ class Stats:
     read_seconds: float = 0.0
     collate_seconds: float = 0.0
     send_seconds: float = 0.0
+    #: How many workers make the batches.
     workers: int = 0
+    concurrent_reads: int = 0
 
     @property
     def wait_fraction(self) -> float:
@@ -72,8 +74,10 @@ class Stats:
         more = (
             "Raise num_workers if cores are free" if self.workers else "Try num_workers=2 or more"
         )
+        reads = "raise" if self.concurrent_reads else "try"
         advice = {
-            "reading": f"{more}, or make the dataset do less for each sample.",
+            "reading": f"{more}, or make the dataset do less for each sample. If it waits for "
+            f"storage or the network, {reads} concurrent_reads=.",
             "collating": f"{more}, or return fewer and larger arrays.",
             "sending": "Return tensors or arrays rather than Python objects, in a narrow dtype, or "
             "try worker_method='thread'.",

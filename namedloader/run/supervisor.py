@@ -47,7 +47,7 @@ class Supervisor:
 
     def needs_restart(self) -> bool:
         # In a forked child, the workers are still the parent's.
-        return self._needs_restart or (self._settings.window > 0 and self._pid != os.getpid())
+        return self._needs_restart or (self._window.size > 0 and self._pid != os.getpid())
 
     def request_restart(self) -> None:
         self._needs_restart = True
@@ -55,8 +55,10 @@ class Supervisor:
     def finish_epoch(self) -> bool:
         """Wait for the open tasks of an epoch that was left early, so that their memory can serve
         the next. Return whether the workers can."""
-        if self._pool is None or self.needs_restart() or not self._settings.window:
+        if self._pool is None or self.needs_restart() or not self._settings.num_workers:
             return False
+        if self._settings.recipe.overlaps_batches:  # The next Start makes them drop their reads.
+            return not self._window.has_lost_a_worker()
         window, deadline = self._window, perf_counter() + STOP_SECONDS
         while any(slot.delivery is None for slot in window.open.values()):
             if window.has_lost_a_worker() or perf_counter() > deadline:
@@ -113,6 +115,7 @@ class Supervisor:
                 epoch=seeds.epoch if seeds.was_set and is_unheard and has_copy else None,
                 wants_report=wants_report,
                 epoch_number=seeds.epoch,
+                abandons_earlier=recipe.overlaps_batches,
             )
             starts.append(start)
         return starts
@@ -127,9 +130,10 @@ class Supervisor:
         reports, self._reports, self._awaited_reports = self._reports, [], set()
         return reports
 
-    def fill(self, count: int) -> None:
-        """Have this many tasks open, if there are as many."""
-        while len(self._window.open) < count and self._submit_next():
+    def fill(self, extra: int = 0, least: int = 0) -> None:
+        """Fill the window, and open `extra` tasks beyond it, if there are as many."""
+        window = self._window
+        while len(window.open) < (window.size + extra or least) and self._submit_next():
             pass
 
     def stretch(self) -> None:

@@ -6,6 +6,7 @@ becomes of the workers, the open tasks and the position are enough to go on.
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import dataclass
 
 from ..device.transfer import Transfer
@@ -16,6 +17,7 @@ from ..settings import Settings
 
 # While one batch is late, the workers that are free go on, up to this many times the window.
 _MOST_WINDOWS = 4
+_AVERAGED = 16
 
 
 @dataclass(slots=True, eq=False)
@@ -40,6 +42,9 @@ class Window:
         self._deaths: dict[int, Delivery] = {}
         self._retired: set[int] = set()
         self._is_drawing = self._is_exhausted = False
+        self.size = settings.window()  # How many tasks should be open.
+        # Under `concurrent_reads=` the size follows from that of the latest batches.
+        self._calls = deque[int](maxlen=_AVERAGED) if settings.recipe.overlaps_batches else None
         # Where no batch depends on who makes it, a task goes to whichever worker is free.
         is_seeded = settings.options.seed is not None
         is_interchangeable = is_seeded or not settings.uses_processes
@@ -60,6 +65,9 @@ class Window:
                 if before.start is not after.start:
                     before = before._replace(start=after.start, carried=after.carried)
                 slot = Slot(task, self._worker_for(task), before)
+                if (calls := self._calls) is not None:
+                    calls.append(self._settings.recipe.calls_for(task.indices))
+                    self.size = self._settings.window(sum(calls) / len(calls))
             # No call from here on, so that an interrupt finds all of this done or none of it.
             if slot is not None:
                 self.open[slot.task.number] = slot
@@ -88,7 +96,7 @@ class Window:
 
     def is_short_of_work(self) -> bool:
         """Whether workers are idle that could go on past a late batch."""
-        size = self._settings.window
+        size = self.size
         if not self._stretches or len(self.open) >= _MOST_WINDOWS * size:
             return False
         return sum(slot.delivery is None for slot in self.open.values()) < size

@@ -44,16 +44,17 @@ class WorkerEnd:
         self._await_message()
         return self._channel.messages.popleft().data
 
-    def receive(self) -> object:
+    def receive(self, waits: bool = True) -> object:
+        """The next request, or None if none has arrived and it may not wait."""
         channel = self._channel
         channel.read()
-        if channel.ended or not self._requests:
+        if channel.ended or (waits and not self._requests):
             self._await_message()
         while channel.messages:
             request = Request.decoded(channel.messages.popleft().data)
             self.pool.take_back(request.freed, request.retired)
             self._requests.append(request)
-        content = self._requests.pop(0).content
+        content = self._requests.pop(0).content if self._requests else None
         return unpack(*content) if isinstance(content, Packet) else content
 
     def _await_message(self) -> None:

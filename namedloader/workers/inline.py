@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from typing import cast
 
 from ..read.fetcher import Fetcher, seed_data_pipe
 from ..read.recipe import Recipe
@@ -10,6 +11,7 @@ from ..read.records import Delivery, Start
 from ..read.status import IDLE
 from ..resume.generators import SavedGlobalRng
 from ..resume.position import Task
+from .inbox import Inbox
 from .pool import Workers, shard_by_rank
 
 
@@ -18,8 +20,9 @@ class Inline(Workers):
 
     def __init__(self, recipe: Recipe, saved_rng: SavedGlobalRng) -> None:
         self._dataset = recipe.dataset
-        self._fetcher = Fetcher(recipe, 0, [0, IDLE], saved_rng=saved_rng)
-        self._tasks: deque[Task] = deque()
+        tasks = self._tasks = deque[Task]()
+        self._inbox = Inbox(lambda waits: tasks.popleft() if tasks else None)
+        self._fetcher = Fetcher(recipe, 0, [0, IDLE], None, saved_rng, self._inbox.coming)
         self._report: Delivery | None = None
 
     def begin(self, starts: list[Start]) -> None:
@@ -37,4 +40,7 @@ class Inline(Workers):
 
     def collect(self) -> list[Delivery]:
         report, self._report = self._report, None
-        return [report or self._fetcher.fetch(self._tasks.popleft())]
+        return [report or self._fetcher.fetch(cast(Task, self._inbox.next()))]
+
+    def close(self) -> None:
+        self._fetcher.close()

@@ -28,6 +28,7 @@ from ..transport.failures import note_unsendable_field, without_unsendable_attri
 from ..transport.memory import Source
 from ..transport.worker_end import HungUp, WorkerEnd
 from .file_offsets import separate_file_offsets
+from .inbox import Inbox, Request
 
 # Asks a worker for its stack. By default it is ignored, so it cannot kill one that is starting.
 STACK_SIGNAL: int | None = getattr(signal, "SIGURG", None)
@@ -71,6 +72,7 @@ class _Loop:
         given: Arguments[Recipe] | None,
     ) -> None:
         self._identity, self._end, self._status = identity, end, status
+        self._inbox = Inbox(self._take)
         self._recipe: Recipe | None = None
         self._fetcher: Fetcher | None = None
         self._failure: Exception | None = None  # Of the start. It answers every task.
@@ -102,20 +104,25 @@ class _Loop:
             shard_data_pipe(world_size, rank, number)
         if recipe.worker_init_fn is not None:
             recipe.worker_init_fn(number)
-        return Fetcher(recipe, number, self._status, self._end.pool.allocate)
+        return Fetcher(
+            recipe, number, self._status, self._end.pool.allocate, coming=self._inbox.coming
+        )
+
+    def _take(self, waits: bool) -> Request | None:
+        request = self._end.receive(waits)
+        return Task._make(request) if type(request) is tuple else cast("Request | None", request)
 
     def run(self) -> None:
         while True:
             self._status[PLACE] = IDLE
-            request = self._end.receive()
+            request = self._inbox.next()
             if isinstance(request, Start):
                 self._begin(request)
             elif isinstance(request, Delivery):  # In the place of a task that could not be sent.
                 request.run = self._run
                 self._send(request, None)
-            else:
-                task = Task._make(cast("tuple[object, ...]", request))
-                self._send(self._fetched(task), task.indices)
+            elif request is not None:
+                self._send(self._fetched(request), request.indices)
 
     def _begin(self, start: Start) -> None:
         self._status[PLACE] = STARTING

@@ -116,7 +116,7 @@ class Processes(Workers):
         self._selector = new_selector()
         self._readable: list[_Worker] = []
         self._is_closing = self._was_wait_short = False
-        ledger = Ledger(settings.window)
+        ledger = Ledger(settings.window())
         try:
             for number in range(settings.num_workers):
                 self._workers.append(worker := _Worker(number, ledger))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import queue
 import sys
 import threading
@@ -11,10 +12,12 @@ import traceback
 import torch
 
 from ..read.fetcher import Fetcher
+from ..read.reader import Abandoned
 from ..read.recipe import Recipe
 from ..read.records import Delivery, Start
 from ..read.status import IDLE, PLACE, STARTING, TASK
 from ..resume.position import Task
+from .inbox import Inbox
 from .pool import STOP_SECONDS, Activity, Mailbox, Workers, shard_by_rank
 
 
@@ -39,13 +42,15 @@ class Threads(Workers):
     def _work(self, worker: int) -> None:
         recipe, status = self._recipe, self._statuses[worker]
         torch.set_num_threads(1)
-        fetcher, failure, run = Fetcher(recipe, worker, status), None, 0
+        inbox = Inbox(functools.partial(self._take, worker))
+        fetcher, failure, run = Fetcher(recipe, worker, status, coming=inbox.coming), None, 0
         try:
             if recipe.worker_init_fn is not None:
                 recipe.worker_init_fn(worker)
         except BaseException as error:
             failure = error
-        while (request := self._inboxes[worker].get()) is not None and not self._is_closed:
+        while (request := inbox.next()) is not None and not self._is_closed:
+            assert not isinstance(request, Delivery)
             try:
                 if isinstance(request, Start):
                     run = request.run
@@ -63,6 +68,15 @@ class Threads(Workers):
                 else:
                     self._mailbox.put(Delivery(run, request.number, worker, "failure", error=error))
             status[PLACE] = IDLE
+        fetcher.close()
+
+    def _take(self, worker: int, waits: bool) -> Start | Task | None:
+        inbox = self._inboxes[worker]
+        if self._is_closed:
+            if waits:
+                return None
+            raise Abandoned
+        return inbox.get() if waits or not inbox.empty() else None
 
     def begin(self, starts: list[Start]) -> None:
         for inbox, start in zip(self._inboxes, starts, strict=True):
