@@ -43,7 +43,7 @@ def upgrade(loader: DataLoader[Any], **options: Any) -> Any:
     ``skip_first_batches``. One that cannot be upgraded is returned as it is, with a warning.
 
     :param options: further arguments for :class:`NamedDataLoader`, such as ``max_skipped=``.
-        Accelerate's ``prepare`` keeps only those of ``DataLoader``, and collation's.
+        Accelerate's ``prepare`` drops that, ``seed=``, ``worker_method=`` and ``device=``.
     """
     if not is_prepared(loader):
         if not isinstance(loader, DataLoader):
