@@ -58,7 +58,7 @@ def held_by(
     level, seen = [("", root)], {id(root)}
     for _ in range(_DEEPEST):
         yield from level
-        below = [(path + step, part) for path, value in level for step, part in _parts(value)]
+        below = [(path + step, part) for path, value in level for step, part in parts_of(value)]
         level = []
         for path, part in below:
             if id(part) not in seen and len(seen) < _MOST_OBJECTS and not skips(part):
@@ -66,7 +66,8 @@ def held_by(
                 level.append((path, part))
 
 
-def _parts(value: object) -> list[tuple[str, object]]:
+def parts_of(value: object) -> list[tuple[str, object]]:
+    """Its attributes, or the items of a small container, each with the step that leads there."""
     if type(value) is dict and _is_searched(value.values()):
         with contextlib.suppress(Exception):
             return [(f"[{key!r}]", item) for key, item in value.copy().items()]

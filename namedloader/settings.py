@@ -76,7 +76,7 @@ class Settings:
         if is_dealt and options.seed is None and options.worker_method == "process":
             options = options._replace(seed=0)
         return cls(
-            recipe=recipe,
+            recipe=recipe._replace(is_seeded=options.seed is not None),
             options=options,
             sampler=sampler,
             generator=loader.generator,

@@ -1,25 +1,23 @@
-"""Notices workers that repeat each other. Each takes fingerprints of its first few batches, and
-the main process compares them."""
+"""Notices workers that repeat each other or themselves. Each takes fingerprints of its first few
+batches, and the main process compares them."""
 
 from __future__ import annotations
 
-import contextlib
 import pickle
 import zlib
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
-from ..inspection import Generator, held_by, is_generator
-from ..resume.accessors import generator_accessor
 from ..tensor.arrays import ADDRESS_SPACE
 from ..tensor.containers import leaves
 from ..tensor.pickling import detached_data
 
 _STREAM = "stream"
 _COMPARED_SAMPLES = 32
-_WATCHED_BATCHES = 4
+# What stands before the path of a generator.
+DRAWN = "drawn "  # It has gone on from the state of its fingerprint, and has not been seeded again.
+TRANSFORM = "transform "  # seed= would seed it.
 
 Fingerprints = dict[str, int]
 
@@ -28,6 +26,9 @@ class Watch:
     """Takes a worker's fingerprints, until it is done."""
 
     is_done = False
+
+    def before(self) -> None:
+        """A batch is about to be made."""
 
     def after(self, samples: Sequence[object], has_ended: bool) -> Fingerprints | None:
         raise NotImplementedError
@@ -71,67 +72,52 @@ def _fingerprint(sample: object) -> int:
     return total
 
 
-class GeneratorWatch(Watch):
-    """For a map-style dataset. A stream may share a generator on purpose, to shuffle and shard."""
-
-    def __init__(self, dataset: object) -> None:
-        held = held_by(dataset)
-        self._watched = {
-            path: (value, _state_of(value), _sequence_of(value))
-            for path, value in held
-            if is_generator(value)
-        }
-        self._batches = 0
-        self.is_done = not self._watched
-
-    def after(self, samples: object, has_ended: bool) -> Fingerprints | None:
-        found = {}
-        for path, (generator, state, sequence) in list(self._watched.items()):
-            if (now := _state_of(generator)) != state:
-                del self._watched[path]
-                # One that the dataset has seeded again is told apart by where it stands now.
-                is_same = sequence is not None and sequence == _sequence_of(generator)
-                found[f"dataset{path}"] = zlib.crc32((state if is_same else now).encode())
-        self._batches += 1
-        self.is_done = not self._watched or self._batches == _WATCHED_BATCHES
-        return found or None
-
-
-def _state_of(generator: Generator) -> str:
-    try:
-        return str(generator_accessor(generator).get())
-    except Exception:  # A subclass may have no state to give.
-        return ""
-
-
-def _sequence_of(generator: object) -> int | None:
-    """What stays the same as it is drawn from, and changes as it is seeded, if anything does."""
-    if isinstance(generator, torch.Generator):
-        return generator.initial_seed()
-    if isinstance(generator, np.random.Generator):
-        with contextlib.suppress(Exception):  # Only the PCG kinds have an increment.
-            return int(generator.bit_generator.state["state"]["inc"])
-    return None
-
-
 class Comparison:
-    """Finds equal fingerprints among the workers of one epoch."""
+    """Judges the fingerprints of one epoch.
 
-    def __init__(self) -> None:
+    :param is_seeded: whether batches should follow from the seed alone.
+    :param is_copied_anew: whether each epoch's worker begins with the same copy of the dataset.
+    """
+
+    def __init__(self, is_seeded: bool, is_copied_anew: bool) -> None:
+        self._is_seeded, self._is_copied_anew = is_seeded, is_copied_anew
         self._workers: dict[tuple[str, int], int] = {}
 
     def warnings(self, worker: int, fingerprints: Fingerprints) -> dict[str, str]:
         found = {}
         for what, fingerprint in fingerprints.items():
             other = self._workers.setdefault((what, fingerprint), worker)
-            if other == worker:
-                continue
             pair = f"workers {min(worker, other)} and {max(worker, other)}"
-            found[f"repeats {what}"] = (
-                f"the stream gives {pair} the same data, so the epoch holds duplicates of each "
-                "sample. Split it by torch.utils.data.get_worker_info() in __iter__."
-                if what == _STREAM
-                else f"the generator {what} gives the same random numbers in {pair}, since each "
-                "has a copy of it. Seed it in worker_init_fn, or use the global generator."
-            )
+            if what == _STREAM and other != worker:
+                found["repeats stream"] = (
+                    f"the stream gives {pair} the same data, so the epoch holds duplicates of each "
+                    "sample. Split it by torch.utils.data.get_worker_info() in __iter__."
+                )
+            elif what.startswith(DRAWN) and self._is_seeded:
+                found["generator"] = _about_generator(
+                    what,
+                    "does not follow seed=, so its numbers depend on the workers, may repeat, and "
+                    "differ after a resume",
+                )
+            elif what.startswith(DRAWN) and self._is_copied_anew:
+                found["generator"] = _about_generator(
+                    what,
+                    "gives the same random numbers in every epoch, since the worker gets a new "
+                    "copy of it",
+                )
+            elif other != worker:
+                found["generator"] = _about_generator(
+                    what, f"gives the same random numbers in {pair}, since each has a copy of it"
+                )
         return found
+
+
+def _about_generator(what: str, fault: str) -> str:
+    path = what.removeprefix(DRAWN)
+    advice = (
+        "Pass seed= to the loader, which then seeds that transform for each batch."
+        if path.startswith(TRANSFORM)
+        else "Draw from torch's, NumPy's or Python's global generator instead, or make one from "
+        "that for each sample, as in np.random.default_rng(np.random.randint(2**31))."
+    )
+    return f"the generator {path.removeprefix(TRANSFORM)} {fault}. {advice}"

@@ -25,6 +25,7 @@ from .records import Delivery, Start
 from .rows import RowReader, position_with
 from .status import COLLATING, PLACE, TASK, WorkerStatus, shown
 from .stream import StreamReader
+from .transforms import TransformSeeder
 
 
 def reader_for(recipe: Recipe, host: Host) -> Reader:
@@ -63,15 +64,19 @@ class Fetcher:
         allocate = allocate if recipe.batch_transform is None else None
         self._context = CollateContext(destination, self.warn, allocate)
         saved_rng = SavedGlobalRng() if saved_rng is None else saved_rng
-        host = Host(status, self._context, is_private, saved_rng, coming)
+        self._transforms = TransformSeeder(recipe.dataset, recipe.functions)
+        host = Host(status, self._context, is_private, saved_rng, coming, self._transforms)
         self._reader = reader_for(recipe, host)
         info = get_worker_info() if is_private else None
-        self._watch = self._reader.watch() if info is not None and info.num_workers > 1 else None
+        has_peers = info is not None and info.num_workers > 1
+        may_repeat = not recipe.is_stream and (is_private or recipe.is_seeded)
+        self._watch = self._reader.watch() if has_peers or may_repeat else None
 
     def begin(self, start: Start) -> Delivery:
         """Return the report, which the caller must pass on if the start wants one."""
         self._run, self._reported = start.run, start.position
         self._warned.clear()
+        self._transforms.forget()
         self._reader.restore(start)
         report = Delivery(start.run, -1, self._worker, "report")
         return self._completed(report) if start.wants_report else report
@@ -80,8 +85,13 @@ class Fetcher:
         """An exception of the dataset's or of collation is part of the delivery."""
         self._status[TASK] = task.number
         delivery = Delivery(self._run, task.number, self._worker)
+        if self._watch is not None:
+            self._watch.before()
         with self._reader.randomness(task):
-            self._make(task, delivery)
+            read = self._make(task, delivery)
+            if self._watch is not None:
+                delivery.fingerprints = self._watch.after(read.samples if read else (), not read)
+                self._watch = None if self._watch.is_done else self._watch
             return self._completed(delivery)
 
     def close(self) -> None:
@@ -99,19 +109,16 @@ class Fetcher:
             delivery.warnings = (delivery.warnings or {}) | self._warnings
             self._warnings.clear()
 
-    def _make(self, task: Task, delivery: Delivery) -> None:
+    def _make(self, task: Task, delivery: Delivery) -> Read | None:
         began = perf_counter()
         try:
             read = self._reader.read(task)
         except Exception as error:
             read = Read((), (), error=error)
         read_at = perf_counter()
-        if self._watch is not None:
-            delivery.fingerprints = self._watch.after(read.samples if read else (), read is None)
-            self._watch = None if self._watch.is_done else self._watch
         if read is None:
             delivery.outcome = "end"
-            return
+            return None
         self._status[PLACE] = COLLATING
         if read.error is None:
             self._collate(task, read, delivery)
@@ -125,6 +132,7 @@ class Fetcher:
         delivery.slowest, delivery.skipped = read.slowest, None if task.is_filler else read.skipped
         delivery.read_seconds = read.seconds or read_at - began
         delivery.collate_seconds = perf_counter() - read_at
+        return read
 
     def _collate(self, task: Task, read: Read, delivery: Delivery) -> None:
         recipe, context = self._recipe, self._context

@@ -18,6 +18,7 @@ from .duplicates import Watch
 from .recipe import Recipe
 from .records import Skipped, Slow, Start
 from .status import WorkerStatus, shown
+from .transforms import TransformSeeder
 
 UNSEEDED = contextlib.nullcontext()
 
@@ -37,8 +38,20 @@ class Host(NamedTuple):
     is_private: bool  # Whether it has a process, and so the global generators, to itself.
     saved_rng: SavedGlobalRng
     coming: Coming
+    transforms: TransformSeeder
 
-    def seeding(self, seed: int) -> AbstractContextManager[object]:
+    def seeding(self, seed: int, indices: object = None) -> AbstractContextManager[object]:
+        """:param indices: those that will be read, if they are known."""
+        if self.transforms.is_needed():
+            return self._seeding_all(seed, indices)
+        return self._seeding_globals(seed)
+
+    @contextlib.contextmanager
+    def _seeding_all(self, seed: int, indices: object) -> Iterator[None]:
+        with self._seeding_globals(seed), self.transforms.seeding(seed, indices):
+            yield
+
+    def _seeding_globals(self, seed: int) -> AbstractContextManager[object]:
         if not self.is_private:
             return seeded(seed)
         seed_globals(seed)

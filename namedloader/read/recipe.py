@@ -39,6 +39,7 @@ class Recipe(NamedTuple):
     batch_transform: BatchTransform | None = None
     kept_key: str | None = None  # Of the index field, if the main process marks filler in it.
     concurrent_reads: int = 0
+    is_seeded: bool = False
 
     @classmethod
     def of(
@@ -70,6 +71,12 @@ class Recipe(NamedTuple):
             index_key=index,
             is_read_ahead=not loader.num_workers and "_is_read_ahead" in vars(loader),
         )
+
+    @property
+    def functions(self) -> list[tuple[str, object]]:
+        """The user's code that makes a batch besides the dataset, by the name of its option."""
+        own = None if self.collator is not None else self.collate_fn
+        return [("collate_fn", own), ("batch_transform", self.batch_transform)]
 
     @property
     def divides_itself(self) -> bool:

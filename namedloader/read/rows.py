@@ -12,7 +12,8 @@ from ..inspection import is_stateful
 from ..resume.own_state import OwnState, StateFailure, StateSchedule, own_state
 from ..resume.position import SourcePosition, Task
 from ..wrappers import set_epoch_of
-from .duplicates import GeneratorWatch, Watch
+from .draws import GeneratorWatch
+from .duplicates import Watch
 from .reader import UNSEEDED, Host, Read, Reader
 from .recipe import Recipe
 from .records import Skipped, Start
@@ -85,10 +86,13 @@ class RowReader(Reader):
             )
 
     def randomness(self, task: Task) -> AbstractContextManager[object]:
-        return UNSEEDED if task.seed is None else self._host.seeding(task.seed)
+        if task.seed is None:
+            return UNSEEDED
+        indices = task.indices if self._recipe.is_batched else [task.indices]
+        return self._host.seeding(task.seed, indices)
 
     def watch(self) -> Watch:
-        return GeneratorWatch(self._recipe.dataset)
+        return GeneratorWatch(self._recipe)
 
     def dataset_indices(self, read: Read) -> Sequence[object] | None:
         samples, indices = read.samples, read.indices

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 
 from ..errors import add_note, release_frames
+from ..inspection import has_method
 from ..read.duplicates import Comparison
 from ..read.records import Delivery
 from ..read.status import shown
@@ -21,7 +22,12 @@ class Review:
     def __init__(self, settings: Settings, history: History, stats: Stats, skipped: int) -> None:
         self._settings, self._history, self._stats = settings, history, stats
         self._skipped_before_resume = skipped
-        self._comparison = Comparison()
+        recipe = settings.recipe
+        # Either of these may seed a worker's generators anew. Several workers are compared instead.
+        may_reseed = recipe.worker_init_fn is not None or has_method(recipe.dataset, "set_epoch")
+        goes_on = settings.is_persistent or recipe.has_position
+        is_copied_anew = settings.num_workers == 1 and not (goes_on or may_reseed)
+        self._comparison = Comparison(recipe.is_seeded, is_copied_anew)
 
     def show_warnings(self, delivery: Delivery) -> None:
         repeats = self._comparison.warnings(delivery.worker, delivery.fingerprints or {})

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from ..device.transfer import Transfer
 from ..order.base import Order
+from ..read.draws import depends_on_worker
 from ..read.records import Delivery
 from ..resume.position import Position, SourcePosition, Task
 from ..settings import Settings
@@ -49,6 +50,8 @@ class Window:
         is_seeded = settings.options.seed is not None
         is_interchangeable = is_seeded or not settings.uses_processes
         self._balances = is_interchangeable and not settings.recipe.has_position
+        if self._balances and is_seeded and settings.num_workers > 1:
+            self._balances = not depends_on_worker(settings.recipe)
         self._stretches = self._balances and is_seeded and settings.num_workers > 1
 
     # ---- tasks out ----
