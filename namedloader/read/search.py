@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from ..data.cached import Cached
 from ..inspection import attributes_of, parts_of
 
 Found = tuple[str, object]  # A path that the user can read, and the object there.
@@ -37,7 +38,7 @@ _GLOBAL_GENERATORS = [
 def members_of(dataset: object) -> list[Found]:
     """The datasets that a wrapper is made of, however many they are."""
     held = attributes_of(dataset)
-    if issubclass(type(dataset), data.Subset):
+    if issubclass(type(dataset), (data.Subset, Cached)):
         return [(".dataset", held.get("dataset"))]
     if issubclass(type(dataset), (data.ConcatDataset, data.ChainDataset, data.StackDataset)):
         members = held.get("datasets")

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
+from ..data.cached import Cached
 from ..inspection import has_method, is_generator
 from ..resume.accessors import generator_accessor
 from ..resume.generators import derived
@@ -147,6 +148,9 @@ def _parts_read(path: str, dataset: Any, indices: Any) -> Iterator[Found]:
         yield from _parts_read(
             f"{path}.dataset", dataset.dataset, inner_indices([dataset], indices)
         )
+    elif type(dataset) is Cached:
+        yield f"{path}.transform", dataset.transform
+        yield from _parts_read(f"{path}.dataset", dataset.dataset, indices)
     elif type(dataset) is ConcatDataset and _are_rows(indices, len(dataset)):
         starts, rows = [0, *dataset.cumulative_sizes], dict[int, list[int]]()
         for index in map(int, indices):

@@ -11,7 +11,7 @@ import torch
 from monai import data, transforms
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, StackDataset, Subset
 
-from namedloader import NamedDataLoader
+from namedloader import Cached, NamedDataLoader
 from support import Calls, warned
 
 PIXELS = np.arange(64 * 64, dtype=np.float32).reshape(64, 64)
@@ -102,8 +102,9 @@ def nested(dataset):
         lambda make: nested(Crops(make())),
         lambda make: Subset(ConcatDataset([Crops(make(5)) for _ in range(70)]), range(7, 560, 70)),
         lambda make: Subset(ConcatDataset([Crops(make()), Crops(make())]), range(-12, -4)),
+        lambda make: nested(Cached(range(8), transform=Crops(make()).__getitem__)),
     ],
-    ids=["deep", "many", "negative"],
+    ids=["deep", "many", "negative", "cached"],
 )
 def test_inside_wrappers(make, wrap):
     expected = epochs(wrap(make))
@@ -159,7 +160,9 @@ def test_a_dataset_that_seeds_its_transforms_itself():
     def run(**options):
         arrays = [PIXELS[None]] * 4
         dataset = data.ArrayDataset(arrays, monai_crop(), arrays, monai_crop())
-        images, masks = next(iter(NamedDataLoader(dataset, 4, **options)))
+        images, masks = next(
+            iter(NamedDataLoader(dataset, 4, collate_fn=data.list_data_collate, **options))
+        )
         assert images.tolist() == masks.tolist()
         return images.tolist()
 
