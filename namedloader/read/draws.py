@@ -34,7 +34,8 @@ def own_generators(recipe: Recipe) -> dict[str, Generator]:
         for step, generator in generators_of(transform)
     }
     found = [each for each in found if id(each[1]) not in theirs]
-    found += [] if recipe.is_seeded else reversed(theirs.values())
+    if not recipe.is_seeded or recipe.dataset_to_seed is None:
+        found += reversed(theirs.values())
     return {path: value for path, value in found if is_generator(value)}
 
 

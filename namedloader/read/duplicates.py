@@ -115,7 +115,7 @@ class Comparison:
 def _about_generator(what: str, fault: str) -> str:
     path = what.removeprefix(DRAWN)
     advice = (
-        "Pass seed= to the loader, which then seeds that transform for each batch."
+        "With seed=, and without concurrent_reads=, the loader seeds that transform for each batch."
         if path.startswith(TRANSFORM)
         else "Draw from torch's, NumPy's or Python's global generator instead, or make one from "
         "that for each sample, as in np.random.default_rng(np.random.randint(2**31))."

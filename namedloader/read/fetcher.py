@@ -64,7 +64,7 @@ class Fetcher:
         allocate = allocate if recipe.batch_transform is None else None
         self._context = CollateContext(destination, self.warn, allocate)
         saved_rng = SavedGlobalRng() if saved_rng is None else saved_rng
-        self._transforms = TransformSeeder(recipe.dataset, recipe.functions)
+        self._transforms = TransformSeeder(recipe.dataset_to_seed, recipe.functions)
         host = Host(status, self._context, is_private, saved_rng, coming, self._transforms)
         self._reader = reader_for(recipe, host)
         info = get_worker_info() if is_private else None

@@ -79,6 +79,11 @@ class Recipe(NamedTuple):
         return [("collate_fn", own), ("batch_transform", self.batch_transform)]
 
     @property
+    def dataset_to_seed(self) -> object:
+        """None if its reads overlap, and so would draw from its transforms in no fixed order."""
+        return None if self.concurrent_reads else self.dataset
+
+    @property
     def divides_itself(self) -> bool:
         """Whether the dataset, and not the loader, decides what each rank gets."""
         return self.is_stream

@@ -198,4 +198,11 @@ def test_without_a_seed_one_warning_asks_for_it(make, count, forks):
         list(loader), list(loader)
     (text,) = texts
     assert "dataset.transforms[0]" in text
-    assert "Pass seed=" in text
+    assert "With seed=" in text
+
+
+def test_reads_that_overlap_cannot_be_seeded():
+    with warned() as texts:
+        list(NamedDataLoader(Crops(albumentations_crop()), 2, seed=0, concurrent_reads=2))
+    (text,) = texts
+    assert "without concurrent_reads=" in text
