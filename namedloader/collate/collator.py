@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from .. import _torch_private
@@ -123,7 +122,7 @@ class NamedCollate:
         columns: list[Column] = []
         tree = self._plan.collate(samples, context, columns)
         extras = self.layout.arrange(columns, context)
-        return completed(_with_extras(tree, extras) if extras else tree)
+        return completed(with_extras(tree, extras) if extras else tree)
 
 
 class NamedConvert(NamedCollate):
@@ -135,7 +134,7 @@ class NamedConvert(NamedCollate):
         )
 
 
-def _with_extras(tree: object, extras: dict[str, Tensor]) -> Branch:
+def with_extras(tree: object, extras: Mapping[str, object]) -> Branch:
     branch = tree if type(tree) is Branch else Branch([], Kind.SEQUENCE, {0: tree})
     for name, extra in extras.items():
         key = len(branch.fields) if branch.kind is Kind.SEQUENCE else name

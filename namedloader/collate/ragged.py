@@ -122,7 +122,7 @@ class Ragged:
         ):
             require_alike(column, free)
         for padding in paddings:
-            _require_representable(column, padding.value, self.dtype)
+            require_representable(column, padding.value, self.dtype, "Pad")
         at = naming.batch_at or 0
         by_rows = free == [0] and at == 0 and self._is_usual and context.has_real_memory
         if by_rows and column.rows is not None:
@@ -213,13 +213,15 @@ def _pad_anyhow(
         region.copy_(tensor)
 
 
-def _require_representable(column: Column, value: object, dtype: torch.dtype) -> None:
+def require_representable(column: Column, value: object, dtype: torch.dtype, option: str) -> None:
     if not isinstance(value, numbers.Number):
-        raise column.error(f"it is an array, so Pad's value= needs a number for it, not {value!r}.")
+        raise column.error(
+            f"it is an array, so {option}'s value= needs a number for it, not {value!r}."
+        )
     if not _holds(dtype, value):
         raise column.error(
             f"its dtype {dtype} cannot hold the padding value {value!r}. "
-            "Give this field its own entry in Pad's value=, or convert it in the dataset."
+            f"Give this field its own entry in {option}'s value=, or convert it in the dataset."
         )
 
 

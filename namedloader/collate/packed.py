@@ -1,0 +1,168 @@
+"""Collates the samples of a packed batch: joins them as `concat=` does, and cuts rows from that."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from .._torch_private import subclasses_disabled
+from ..tensor.arrays import Array
+from ..tensor.names import Names
+from ..tensor.parts import TensorMetadata, plain_data
+from .collator import NamedCollate, with_extras
+from .column import Column, finished
+from .context import CollateContext, CollateError, Destination
+from .layout import Layout
+from .options import Concat, as_concats, as_pads
+from .pack import Pack
+from .plan import Field, completed
+from .ragged import require_representable
+
+
+class PackedSamples(list[object]):
+    """The samples of a batch in the order of its rows. The first and the last may be parts."""
+
+    sizes: list[int]  # Of each along the packed dimension.
+    filled: list[int]  # How many elements each row holds.
+
+
+class Segments(NamedTuple):
+    """Places are those in the flattened batch."""
+
+    bounds: Array  # Where each segment begins, padding included, and where the last ends.
+    filled: list[int]
+
+
+def _segments(samples: PackedSamples, length: int) -> Segments:
+    filled = np.array(samples.filled, np.int64)
+    row_starts = np.arange(len(filled) + 1) * length
+    sizes = np.array(samples.sizes, np.int64)
+    starts, ends = (sizes.cumsum() - sizes)[sizes > 0], filled.cumsum()
+    rows = np.searchsorted(ends, starts, "right")
+    places = starts + (row_starts[:-1] - (ends - filled))[rows]
+    bounds = {*places.tolist(), *row_starts.tolist(), *(row_starts[:-1] + filled).tolist()}
+    return Segments(np.array(sorted(bounds)), samples.filled)
+
+
+class PackCollate(NamedCollate):
+    """A loader's collator, together with its `Pack`."""
+
+    layout: Layout
+
+    def __init__(self, collator: NamedCollate, pack: Pack) -> None:
+        self.pack = pack
+        self._configure(collator._options)
+
+    def _configure(self, options: dict[str, Any]) -> None:
+        pack, pads, concats = self.pack, as_pads(options["pad"]), as_concats(options["concat"])
+        others = [
+            options["batch_dim"],
+            *(d for p in pads for d in p.dims),
+            *(c.dim for c in concats),
+        ]
+        if pack.dim in others:
+            raise ValueError(
+                f"{pack.dim!r} is packed, so it cannot be in batch_dim=, pad= or concat= too. Pack "
+                "pads its rows itself."
+            )
+        super()._configure(options | {"concat": [*concats, Concat(pack.dim)]})
+        self._options = options
+        specs = self._specs._replace(fills=(*self._specs.fills, pack.value, pack.first))
+        # A sample is checked whole and alone, before it has a place in a row.
+        self._specs, self._plan_of_one = specs._replace(check=None), Field((), specs)
+        self._plan, self.has_checks = Field((), self._specs), specs.check is not None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"pack": self.pack, "_options": self._options}
+
+    @property
+    def signature(self) -> list[object]:
+        """What decides the rows, for a stored state."""
+        return [self.pack.dim, self.pack.length, self.pack.split]
+
+    def packed_columns(self, sample: object, index: object) -> list[Column]:
+        """One sample's fields that have the packed dimension."""
+        context = CollateContext(Destination.OUR_LOADER, lambda key, text: None, indices=[index])
+        columns, dim = list[Column](), self.pack.dim
+        self._plan_of_one.collate([sample], context, columns)
+        if packed := [column for column in columns if dim in column.naming.names]:
+            return packed
+        error = CollateError(
+            f"pack= joins along {dim!r}, but sample {index} has no such dimension. Name it with "
+            "named() or names=."
+        )
+        error.index = index
+        raise error
+
+    def _collate(self, samples: Sequence[object], context: CollateContext) -> object:
+        assert isinstance(samples, PackedSamples)
+        # What is only joined on the way to its rows need not be in shared memory.
+        private = dataclasses.replace(context, destination=Destination.OUR_LOADER, allocate=None)
+        columns: list[Column] = []
+        tree = self._plan.collate(list(samples), private, columns)
+        extras: dict[str, object] = dict(self.layout.arrange(columns, private))
+        packed = [column for column in columns if self.pack.dim in column.naming.names]
+        segments = _segments(samples, self.pack.length)
+        with subclasses_disabled():
+            for column in packed:
+                column.result = self._rows(column, segments, context)
+            extras |= self._extras(packed[0], segments, context)
+        keys = [self.pack.mask, *(column.naming.path[-1:] for column in packed)]
+        if self.pack.positions and ("attention_mask" in keys or ("attention_mask",) in keys):
+            context.warn(
+                "attention mask",
+                "the packed batch has an attention_mask. Given one, a model from transformers lets "
+                "the samples of a row attend to each other. Leave that field out.",
+            )
+        return completed(with_extras(tree, extras) if extras else tree)
+
+    def _rows(self, column: Column, segments: Segments, context: CollateContext) -> Tensor:
+        joined, length, filled = plain_data(column.result), self.pack.length, segments.filled
+        axis, (*_, value, first) = (
+            column.naming.names.index(self.pack.dim),
+            column.naming.specs.fills,
+        )
+        if value is None or (first is not None and isinstance(self.pack.value, numbers.Number)):
+            value = first or 0
+        for each in (value, first or 0):
+            require_representable(column, each, joined.dtype, "Pack")
+        shape = (len(filled), *joined.shape[:axis], length, *joined.shape[axis + 1 :])
+        out = context.empty(shape, joined.dtype, joined.device)
+        rows, joined = out.movedim(axis + 1, 1), joined.movedim(axis, 0)
+        if len(joined) == len(filled) * length:
+            rows.copy_(joined.unflatten(0, (len(filled), length)))
+        else:
+            for row, part in zip(rows, joined.split(filled), strict=True):
+                row[: len(part)], row[len(part) :] = part, value
+        if first is not None:
+            row_numbers, places = np.divmod(segments.bounds[:-1], length)
+            is_data = places < np.array(filled)[row_numbers]
+            rows[row_numbers[is_data], places[is_data]] = first
+        return column.finish(out, column.naming.batch)
+
+    def _extras(
+        self, like: Column, segments: Segments, context: CollateContext
+    ) -> dict[str, object]:
+        pack, (bounds, filled) = self.pack, segments
+        sizes, names = np.diff(bounds), (self._specs.batch_dim, pack.dim)
+
+        def field(array: Array, names: Names) -> Tensor:
+            data = context.tensor_of(array).to(like.result.device)
+            return finished(data, TensorMetadata(like.naming.sample.cls, names), context)
+
+        made: dict[str, object] = {}
+        if pack.positions is not None:
+            positions = np.arange(bounds[-1]) - bounds[:-1].repeat(sizes)
+            made[pack.positions] = field(positions.reshape(-1, pack.length), names)
+        if pack.offsets is not None:
+            made[pack.offsets] = field(bounds.astype(np.int32), (None,))
+        if pack.max_length is not None:
+            made[pack.max_length] = int(sizes.max())
+        if pack.mask is not None:
+            made[pack.mask] = field(np.arange(pack.length) < np.array(filled)[:, None], names)
+        return made
