@@ -5,8 +5,11 @@ from .collate.budget import Budget
 from .collate.collator import NamedCollate, named_collate
 from .collate.context import CollateError
 from .collate.options import Check, Concat, Pad
+from .collate.pack import Pack
 from .collate.uncollate import uncollate
 from .data.cached import Cached
+from .data.mix import Mix
+from .data.shards import Shards
 from .data.shared_list import SharedList
 from .loader import NamedDataLoader
 from .serialization import dumps, load, loads, save
@@ -25,11 +28,14 @@ __all__ = [
     "Check",
     "CollateError",
     "Concat",
+    "Mix",
     "NamedCollate",
     "NamedDataLoader",
     "NamedTensor",
     "NamingError",
+    "Pack",
     "Pad",
+    "Shards",
     "SharedList",
     "__version__",
     "checking",

@@ -16,7 +16,9 @@ from ._torch_private import HookedLoader, index_sampler, never_traced
 from .collate.budget import Budget
 from .collate.collator import DEFAULTS, CollateFunction, chosen_collate_fn
 from .collate.options import ConcatOption, PadOption
+from .collate.pack import Pack
 from .collate.transformed import BatchTransform, joined, transform_of
+from .data.corpus import corpus_of
 from .device import targets
 from .integrations import callers
 from .order.base import Order
@@ -69,6 +71,7 @@ class NamedDataLoader(HookedLoader[T]):
         under the batch's seed. The loop gets its result.
     :param concurrent_reads: how many calls of ``__getitem__`` each worker, or the main process,
         keeps going: in threads, or on an event loop for an ``async def``.
+    :param pack: a :class:`Pack`, which joins the samples into rows of one length.
     """
 
     __module__ = "namedloader"
@@ -109,20 +112,22 @@ class NamedDataLoader(HookedLoader[T]):
         index: str | None = None,
         batch_transform: BatchTransform | None = None,
         concurrent_reads: int | None = None,
+        pack: Pack | None = None,
     ) -> None:
         collation = dict(
             zip(DEFAULTS, (batch_dim, names, pad, concat, check, as_list), strict=True)
         )
         given = RunOptions(seed, max_skipped, worker_method, budget, ranks, uneven, index)
         given = given._replace(batch_transform=transform_of(collate_fn, batch_transform))
-        given = given._replace(concurrent_reads=concurrent_reads)
+        given = given._replace(concurrent_reads=concurrent_reads, pack=pack)
         given = callers.with_options_of_original(self, given)
         options, budget = _validated(given, dataset), given.budget
+        shuffles_stream = bool(shuffle) and corpus_of(dataset) is not None
         batched = batch_size is not None or batch_sampler is not None or budget is not None
         super().__init__(
             dataset,  # type: ignore[arg-type]
             batch_size=batch_size,
-            shuffle=shuffle,
+            shuffle=None if shuffles_stream else shuffle,
             sampler=sampler,
             batch_sampler=batch_sampler,  # type: ignore[arg-type]
             num_workers=num_workers,
@@ -140,6 +145,8 @@ class NamedDataLoader(HookedLoader[T]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
+        if shuffles_stream:
+            self._shuffles_stream = True
         if budget is not None:
             batch_by_size(self, budget, batch_sampler, options.ranks is not None)
         if options.max_skipped:
@@ -153,6 +160,8 @@ class NamedDataLoader(HookedLoader[T]):
             if not hasattr(type(self), name):  # A subclass may have its own use for the name.
                 vars(self).setdefault(name, value)
         self.__options, self.__run = options, History()
+        if options.pack is not None:
+            Settings.of(self, options)  # It refuses what cannot be packed.
 
     def __setattr__(self, name: str, value: object) -> None:
         is_ready = "_NamedDataLoader__run" in vars(self)
@@ -209,8 +218,11 @@ class NamedDataLoader(HookedLoader[T]):
     def _state_at(self, moment: Moment) -> dict[str, Any]:
         return saved_state(Settings.of(self, self.__options), self.__run, moment)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next ``iter()`` go on from a position. One that does not fit is a ValueError."""
+    def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Make the next ``iter()`` go on from a position. One that does not fit is a ValueError.
+
+        It also takes a list with the state of each rank.
+        """
         load_state(state_dict, Settings.of(self, self.__options), self.__run)
 
     def set_epoch(self, epoch: int) -> None:
@@ -287,6 +299,13 @@ def _validated(options: RunOptions, dataset: object) -> RunOptions:
         )
     if method == "thread":
         require_fit_for_threads(dataset)
+    if options.pack is not None and not isinstance(options.pack, Pack):
+        raise TypeError(f"pack= takes a Pack, as in Pack('time', 4096), not {options.pack!r}.")
+    if options.pack is not None and (method == "thread" or options.concurrent_reads):
+        raise ValueError(
+            "pack= cannot be combined with worker_method='thread' or concurrent_reads=. Use "
+            "worker processes."
+        )
     if uneven not in ("pad", "drop", "keep"):
         raise ValueError(f"uneven= is 'pad', 'drop' or 'keep', not {uneven!r}.")
     if uneven != "pad" and ranks is None:

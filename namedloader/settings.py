@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from ._torch_private import index_sampler
 from .collate.budget import Budget
+from .collate.pack import Pack
 from .collate.transformed import BatchTransform, transform_of
 from .device import targets
 from .ranks import Ranks, RanksOption, Uneven, resolved
@@ -38,6 +39,7 @@ class RunOptions(NamedTuple):
     index: str | None = None  # type: ignore[assignment]
     batch_transform: BatchTransform | None = None
     concurrent_reads: int | None = None
+    pack: Pack | None = None
 
 
 @dataclasses.dataclass
@@ -66,10 +68,11 @@ class Settings:
         sampler, first_task = vars(loader).get("_whole_order") or (index_sampler(loader), 0)
         fills = options.ranks is not None and options.uneven == "pad"
         recipe = Recipe.of(loader, options.budget, options.max_skipped > 0, fills, options.index)
+        recipe = recipe.with_lanes(loader, options.pack)
         recipe = recipe._replace(
             batch_transform=transform_of(loader.collate_fn, options.batch_transform),
-            kept_key=options.index if fills and recipe.divides_itself else None,
             concurrent_reads=options.concurrent_reads or 0,
+            kept_key=options.index if fills and recipe.is_stream else None,
         )
         ranks, group = resolved(options.ranks)
         is_dealt = options.ranks is not None and not recipe.divides_itself
@@ -84,7 +87,7 @@ class Settings:
             # A program may raise num_workers from 0, which leaves prefetch_factor unset.
             prefetch_factor=loader.prefetch_factor or 2,
             # One rank's state can stand for all only if each takes its steps in order.
-            in_order=loader.in_order or is_dealt,
+            in_order=loader.in_order or is_dealt or recipe.corpus is not None,
             is_persistent=loader.persistent_workers,
             timeout=loader.timeout,
             context=loader.multiprocessing_context or torch.multiprocessing,
@@ -130,6 +133,11 @@ class Settings:
     @property
     def divides(self) -> bool:
         return self.options.ranks is not None
+
+    @property
+    def share(self) -> Ranks:
+        """Without `ranks=`, each rank has the whole of a corpus."""
+        return self.ranks if self.divides or self.recipe.corpus is None else Ranks(0, 1)
 
     @property
     def order_seed(self) -> int | None:

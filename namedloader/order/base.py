@@ -12,7 +12,16 @@ from torch.utils.data import DistributedSampler
 from ..inspection import layers_of
 from ..resume.accessors import Readings, Role, SettableEpoch, StateAccessors, generator_accessor
 from ..resume.generators import SavedGlobalRng, derived
-from ..resume.position import BatchSizes, Fingerprint, Position, Resumption, SourcePosition, Task
+from ..resume.lanes import Lanes
+from ..resume.position import (
+    BatchSizes,
+    EpochSeeds,
+    Fingerprint,
+    Position,
+    Resumption,
+    SourcePosition,
+    Task,
+)
 from ..resume.stored import key_of_rank
 from ..settings import Settings
 
@@ -36,6 +45,11 @@ class Order:
     # Where the ranks may fail to agree on the order: a digest of their first step, once drawn.
     first_step_crc: int | None = None
     may_differ_between_ranks = False
+    DISAGREEMENT = (
+        "the sampler gives ranks 0 and {} different orders, so their shares would overlap. With "
+        "ranks=, it must give the whole epoch, and the same one on every rank: seed its generator "
+        "alike, and call set_epoch everywhere."
+    )
 
     def __init__(
         self, settings: Settings, saved_rng: SavedGlobalRng, warn: Callable[[str, str], None]
@@ -53,6 +67,10 @@ class Order:
 
     def open(self) -> None:
         """Called at the moment at which stock calls `iter()` on its sampler."""
+
+    def lanes(self, position: Position, seeds: EpochSeeds) -> Lanes | None:
+        """Called once the seeds are drawn. A corpus returns this rank's lanes."""
+        return None
 
     def next_task(self) -> Task | None:
         raise NotImplementedError
@@ -103,6 +121,10 @@ class Order:
     def retire(self, worker: int) -> bool:
         """A worker's stream has ended, or the worker has died. Say whether to go on without it."""
         return False
+
+    def note_end(self, task: Task, worker: int) -> bool:
+        """A task has been answered with the end of a stream. Say whether to go on."""
+        return self.retire(worker)
 
     def seed_for_new_workers(self, position: Position) -> int:
         """Workers that take over should not repeat the augmentation of those before them."""

@@ -47,13 +47,14 @@ class StreamOrder(Order):
                 "number of workers, each of which reads its own stream,": settings.copies,
                 "number of ranks, each of which reads its own stream,": settings.ranks.world_size,
                 "budget's window": None if sizing is None else sizing.window,
+                "pack": settings.recipe.packing and settings.recipe.packing.signature,
             },
             key,
         )
 
     def length(self, stock_length: Callable[[], int]) -> int:
-        if self._settings.recipe.sizing is not None:
-            raise TypeError("a stream that is batched by budget= has no length.")
+        if self._settings.recipe.sizing or self._settings.recipe.packing:
+            raise TypeError("a stream that is batched by budget= or pack= has no length.")
         return stock_length()
 
     def workers_for(self, task: Task) -> Sequence[int]:

@@ -19,6 +19,8 @@ from ..resume.generators import SavedGlobalRng
 from ..resume.own_state import own_state
 from ..resume.position import SourcePosition, Task
 from .concurrent import ConcurrentReader
+from .lanes import LaneReader
+from .packed_stream import PackedStreamReader
 from .reader import Coming, Host, Read, Reader
 from .recipe import Recipe
 from .records import Delivery, Start
@@ -31,6 +33,10 @@ from .transforms import TransformSeeder
 def reader_for(recipe: Recipe, host: Host) -> Reader:
     if recipe.concurrent_reads:
         return ConcurrentReader(recipe, host)
+    if recipe.corpus is not None:
+        return LaneReader(recipe, host)
+    if recipe.packing is not None:
+        return PackedStreamReader(recipe, host)
     return (StreamReader if recipe.is_stream else RowReader)(recipe, host)
 
 
@@ -98,7 +104,7 @@ class Fetcher:
         self._reader.close()
 
     def _completed(self, delivery: Delivery) -> Delivery:
-        position = self._reader.snapshot()
+        position, delivery.lane = self._reader.snapshot(), self._reader.lane_report()
         if position is not None:
             delivery.changes, self._reported = position.changes_since(self._reported), position
         self.add_warnings(delivery)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from ..collate.context import CollateContext, CollateError
 from ..resume.generators import SavedGlobalRng, seed_globals, seeded
+from ..resume.lanes import LaneReport
 from ..resume.position import SourcePosition, Task
 from ..run.stats import MOST_SLOW
 from .duplicates import Watch
@@ -81,10 +82,10 @@ class Read:
     def skip_nones(self, failures: Mapping[int, Exception]) -> None:
         """A None stands for each of the failures, or is the dataset's own."""
         nones = [at for at, sample in enumerate(self.samples) if sample is None]
-        self.skip({at: failures.get(at) or _is_none(self.indices[at]) for at in nones})
+        self.skip({at: failures.get(at) or is_none(self.indices[at]) for at in nones})
 
 
-def _is_none(index: object) -> CollateError:
+def is_none(index: object) -> CollateError:
     error = CollateError(f"sample {shown(index)} is None.")
     error.index = index
     return error
@@ -112,11 +113,15 @@ class Reader:
         """The position after the last task, if the dataset has one."""
         raise NotImplementedError
 
+    def lane_report(self) -> LaneReport | None:
+        """Of a corpus: the position of the last task's lane."""
+        return None
+
     def randomness(self, task: Task) -> AbstractContextManager[object]:
         """The context in which the task's batch is read and collated."""
         raise NotImplementedError
 
-    def watch(self) -> Watch:
+    def watch(self) -> Watch | None:
         """What tells whether several workers repeat each other."""
         raise NotImplementedError
 

@@ -10,9 +10,13 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..collate.budget import Budget, Sizing
 from ..collate.collator import NamedCollate, collator_behind
+from ..collate.pack import Pack
+from ..collate.packed import PackCollate
 from ..collate.transformed import BatchTransform, collation_of
+from ..data.corpus import Corpus, corpus_of
 from ..inspection import is_stateful
 from ..order.budget import budget_batches_in
+from .packing import is_shuffled, packing_for
 from .tables import behind_subsets
 
 # Each may be a thread, and keeps two tasks in flight.
@@ -40,6 +44,9 @@ class Recipe(NamedTuple):
     kept_key: str | None = None  # Of the index field, if the main process marks filler in it.
     concurrent_reads: int = 0
     is_seeded: bool = False
+    corpus: Corpus | None = None  # If the dataset is read in lanes.
+    shuffles_corpus: bool = False
+    packing: PackCollate | None = None  # It is the `collator` too.
 
     @classmethod
     def of(
@@ -72,6 +79,23 @@ class Recipe(NamedTuple):
             is_read_ahead=not loader.num_workers and "_is_read_ahead" in vars(loader),
         )
 
+    def with_lanes(self, loader: DataLoader[Any], pack: Pack | None) -> Recipe:
+        """Add what reading a corpus needs, and packing."""
+        corpus, shuffles = corpus_of(self.dataset), "_shuffles_stream" in vars(loader)
+        if pack is None:
+            return self._replace(corpus=corpus, shuffles_corpus=shuffles)
+        packing = packing_for(loader, self.collator, pack)
+        if not self.is_stream:
+            corpus, shuffles = Corpus(("",), (self.dataset,)), is_shuffled(loader)
+        return self._replace(
+            corpus=corpus,
+            shuffles_corpus=shuffles,
+            packing=packing,
+            collator=packing,
+            is_stream=True,
+            fills=False,
+        )
+
     @property
     def functions(self) -> list[tuple[str, object]]:
         """The user's code that makes a batch besides the dataset, by the name of its option."""
@@ -86,7 +110,7 @@ class Recipe(NamedTuple):
     @property
     def divides_itself(self) -> bool:
         """Whether the dataset, and not the loader, decides what each rank gets."""
-        return self.is_stream
+        return self.is_stream and self.corpus is None
 
     @property
     def overlaps_batches(self) -> bool:

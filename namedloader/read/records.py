@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+from ..resume.lanes import LaneReport, Lanes
 from ..resume.position import Changes, SourcePosition
 from ..transport.failures import SentFailure
 
@@ -37,6 +38,7 @@ class Start(NamedTuple):
     wants_report: bool  # Whether to answer with the position before the first batch.
     epoch_number: int = 0
     abandons_earlier: bool = False  # Whether the tasks before it need no answer.
+    lanes: Lanes | None = None  # Of a corpus: those that this worker reads.
 
 
 class Slow(NamedTuple):
@@ -69,6 +71,7 @@ class Delivery:
     fingerprints: dict[str, int] | None = None  # Of what should differ between workers.
     changes: Changes | None = None  # To the dataset's position, by this batch.
     is_filler: bool = False
+    lane: LaneReport | None = None
     # The fields from here on do not cross to another process as they are.
     error: BaseException | None = None
     skipped: list[Skipped] | None = None

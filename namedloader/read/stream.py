@@ -26,6 +26,7 @@ class StreamReader(Reader):
     worker has read."""
 
     _cursor: SourceCursor[Read] | None = None
+    _REPLAY_ADVICE = "Give it state_dict() and load_state_dict()."
 
     def restore(self, start: Start) -> None:
         super().restore(start)
@@ -68,7 +69,7 @@ class StreamReader(Reader):
             warn(
                 "replay",
                 "to find its place, the stream is read again from its start, which is slow and is "
-                "right only if it repeats itself. Give it state_dict() and load_state_dict().",
+                f"right only if it repeats itself. {self._REPLAY_ADVICE}",
             )
         batches = position.covered
 

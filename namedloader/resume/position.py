@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from .accessors import GLOBALS, Readings
 from .digests import Digest
+from .lanes import Lanes
 from .own_state import OwnState, StateFailure
 
 # The fields of a SourcePosition that have changed, which is all that a worker sends of it.
@@ -124,6 +125,7 @@ class Position(NamedTuple):
     skipped: int = 0
     batch_sizes: BatchSizes = ()  # Under `ranks=`, where a resume may change the size.
     readings: Readings | None = None  # The order's accessors at this position, where known.
+    lanes: Lanes | None = None  # Of a corpus, once its epoch has been planned.
 
     def next_epoch(self, keeps_readers: bool, keeps_seed: bool) -> Position:
         return Position(
@@ -133,12 +135,20 @@ class Position(NamedTuple):
         )
 
 
+class AnyOf(list[str]):
+    """A part of a fingerprint that fits if any one of its items does."""
+
+
 class Fingerprint(NamedTuple):
     """What must be the same for a position to mean the same. The keys are shown in errors."""
 
     always: dict[str, object]
     within_epoch: dict[str, object]
     key: str  # Under which the position is stored. It says whose the position is.
+
+    @property
+    def has_lanes(self) -> bool:
+        return self.always.get("kind of dataset") == "corpus"
 
 
 class Resumption(NamedTuple):

@@ -5,7 +5,8 @@ must still load.
 
 `torch.distributed.checkpoint` loads into the keys of a fresh loader's state, and keeps one rank's
 value for a key that several ranks have. So a position is one value, under a key that says
-whose it is.
+whose it is. A corpus needs the positions of all ranks: its fresh state has the key of each rank
+that there may have been, and a later one fills the keys beyond its own ranks with nothing.
 """
 
 from __future__ import annotations
@@ -14,14 +15,17 @@ import json
 import pickle
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..ranks import Ranks
 from . import version_1
 from .digests import Digest
+from .lanes import Cursor, FeedPosition, LanePosition, Lanes, Plan, Stage
+from .merging import merged
 from .own_state import OwnState
 from .position import (
+    AnyOf,
     EpochSeeds,
     EpochStartState,
     Fingerprint,
@@ -37,6 +41,7 @@ State = dict[str, Any]
 
 ALL_RANKS = "all ranks"
 _KEY = re.compile(rf"rank \d+|{ALL_RANKS}")
+_FEWEST_KEYS = 64
 
 
 def key_of_rank(rank: int) -> str:
@@ -63,15 +68,21 @@ def state_of(resumption: Resumption, fingerprint: Fingerprint, ranks: Ranks) -> 
             "skipped": position.skipped,
             "batch_sizes": position.batch_sizes,
             "readings": position.readings or {},
+            "lanes": position.lanes and _stored_lanes(position.lanes),
         }
     )
     # The checkpoint library takes a dict or a list apart, but stores a tuple whole.
     entry = (text, zlib.crc32(text.encode()), *objects)
+    positions: State = {}
+    if fingerprint.has_lanes:
+        is_fresh = resumption.last_epoch < 0
+        spare = range(0 if is_fresh else ranks.world_size, max(_FEWEST_KEYS, ranks.world_size))
+        positions = {key_of_rank(rank): entry if is_fresh else () for rank in spare}
     return {
         "version": STATE_VERSION,
         "epoch": seeds.epoch,
         "batches": position.batches,
-        "positions": {fingerprint.key: entry},
+        "positions": positions | {fingerprint.key: entry},
     }
 
 
@@ -126,23 +137,91 @@ def _source(stored: State, objects: tuple[object, ...]) -> SourcePosition:
     )
 
 
+def _stored_lanes(lanes: Lanes) -> State:
+    def feed(each: FeedPosition) -> State:
+        return {
+            "start": each.start,
+            "end": each.end,
+            "first": each.first,
+            "drawn": each.drawn,
+            "formed": each.formed,
+            "failed": each.failed,
+        }
+
+    return {
+        "count": lanes.plan.count,
+        "seed": lanes.plan.seed,
+        "cuts": lanes.plan.cuts,
+        "stages": [[s.world_size, s.weights, s.first_batch, s.steps] for s in lanes.stages],
+        "failed_files": lanes.failed_files,
+        "lanes": [
+            {
+                "lane": number,
+                "turns": lane.turns,
+                "has_ended": lane.has_ended,
+                "draws": lane.draws,
+                "feeds": list(map(feed, lane.feeds)),
+                "held": [lane.held_sources, lane.held_ordinals],
+                "progress": lane.progress,
+            }
+            for number, lane in lanes.positions.items()
+        ],
+    }
+
+
+def _lanes(stored: State) -> Lanes:
+    def feed(each: State) -> FeedPosition:
+        return FeedPosition(
+            start=Cursor(*each["start"]),
+            end=Cursor(*each["end"]),
+            first=each["first"],
+            drawn=each["drawn"],
+            formed=each["formed"],
+            failed=tuple(Cursor(*cursor) for cursor in each["failed"]),
+        )
+
+    positions = {
+        each["lane"]: LanePosition(
+            turns=each["turns"],
+            has_ended=each["has_ended"],
+            draws=each["draws"],
+            feeds=tuple(map(feed, each["feeds"])),
+            held_sources=tuple(each["held"][0]),
+            held_ordinals=tuple(each["held"][1]),
+            progress=tuple(each["progress"]),
+        )
+        for each in stored["lanes"]
+    }
+    return Lanes(
+        Plan(stored["count"], stored["seed"], tuple(map(tuple, stored["cuts"]))),
+        tuple(Stage(n, tuple(w), first, tuple(steps)) for n, w, first, steps in stored["stages"]),
+        positions,
+        tuple(stored["failed_files"]),
+    )
+
+
 def _entries(state: Mapping[str, Any]) -> State:
     return {key: entry for key, entry in state["positions"].items() if _KEY.fullmatch(key)}
 
 
 def _read(state: Mapping[str, Any], own_key: str) -> tuple[Resumption, State]:
     """The position for this rank, and the fingerprint of the loader that saved it."""
-    entries = _entries(state)
+    entries = {key: entry for key, entry in _entries(state).items() if entry}
     key = own_key if own_key in entries else min(entries)
-    text, checksum, *objects = entries[key]
-    if zlib.crc32(text.encode()) != checksum:
-        raise ValueError("its checksum is wrong")
-    stored = json.loads(text)
+    resumption, stored = _entry(entries[key])
     # With several ranks, the outer numbers of a distributed checkpoint may be another rank's.
     outer = [version_1.count(state, name) for name in ("epoch", "batches")]
     inner = [stored["epoch"], stored["batches"]]
     if outer != inner and (stored["ranks"] == 1 or stored["last_epoch"] < 0):
         raise ValueError(f"its epoch and batches are {outer}, but {inner} for {key}")
+    return resumption._replace(is_own_rank=key == own_key), stored["loader"]
+
+
+def _entry(entry: tuple[Any, ...]) -> tuple[Resumption, State]:
+    text, checksum, *objects = entry
+    if zlib.crc32(text.encode()) != checksum:
+        raise ValueError("its checksum is wrong")
+    stored = json.loads(text)
     position = Position(
         seeds=EpochSeeds(
             stored["epoch"], stored["base_seed"], stored["pipe_seed"], stored["epoch_was_set"]
@@ -155,8 +234,24 @@ def _read(state: Mapping[str, Any], own_key: str) -> tuple[Resumption, State]:
         skipped=stored["skipped"],
         batch_sizes=tuple((first, size) for first, size in stored["batch_sizes"]),
         readings=stored["readings"],
+        lanes=stored["lanes"] and _lanes(stored["lanes"]),
     )
-    return Resumption(position, stored["last_epoch"], key == own_key), stored["loader"]
+    return Resumption(position, stored["last_epoch"]), stored
+
+
+def joined(states: Sequence[Mapping[str, Any]], rank: int) -> Mapping[str, Any]:
+    """One state with the positions of all these, which are in the order of their ranks."""
+    if not states or not all(isinstance(state, Mapping) for state in states):
+        raise ValueError("load_state_dict() takes a state, or a list with that of each rank.")
+    own = states[rank if rank < len(states) else 0]
+    if not all(s.get("version") == STATE_VERSION and "positions" in s for s in states):
+        return own
+    # A state with many positions is a fresh or a loaded one, and gives way to a rank's own.
+    given = [{k: e for k, e in _entries(state).items() if e} for state in [*states, own]]
+    positions = _entries(own)
+    for entries in sorted(given, key=len, reverse=True):
+        positions |= entries
+    return {**own, "positions": positions}
 
 
 def resumption_of(state: Mapping[str, Any], fingerprint: Fingerprint, ranks: Ranks) -> Resumption:
@@ -172,13 +267,17 @@ def resumption_of(state: Mapping[str, Any], fingerprint: Fingerprint, ranks: Ran
         resumption, theirs = (
             version_1.read(state, ranks.rank) if version == 1 else _read(state, fingerprint.key)
         )
+        entries = _entries(state) if fingerprint.has_lanes and version > 1 else {}
+        others = {int(key[5:]): _entry(e) for key, e in entries.items() if e and key != ALL_RANKS}
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise ValueError(
             f"this loader state is incomplete or damaged ({error!r}). Pass all that state_dict() "
             "returned, unchanged."
         ) from error
     _require_fit(resumption.position, fingerprint, theirs)
-    return resumption
+    for other, stored in others.values():
+        _require_fit(other.position, fingerprint, stored["loader"])
+    return merged(resumption, {rank: other for rank, (other, _) in others.items()})
 
 
 def without_extras(state: Mapping[str, Any]) -> State | None:
@@ -198,7 +297,8 @@ def _require_fit(position: Position, fingerprint: Fingerprint, theirs: State) ->
     for key, value in (
         fingerprint.always | (fingerprint.within_epoch if is_within else {})
     ).items():
-        if theirs.get(key, value) != value:
+        found = theirs.get(key, value)
+        if found != value and not (type(value) is AnyOf and set(value) & set(found)):
             raise ValueError(
                 f"the state does not fit this loader: its {key} is {theirs[key]!r}, but here it is "
                 f"{value!r}. Build the loader as it was, or start afresh without the state."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from ..errors import add_note
@@ -35,7 +35,7 @@ def saved_state(settings: Settings, history: History, moment: Moment = "now") ->
             position = position if present is None else position._replace(readers=(present,))
         _require_own_states(position, history)
         resumption = Resumption(position, history.last_epoch)
-    return stored.state_of(resumption, order.fingerprint(), settings.ranks)
+    return stored.state_of(resumption, order.fingerprint(), settings.share)
 
 
 def _position(order: Order, settings: Settings, history: History, moment: Moment) -> Position:
@@ -74,7 +74,10 @@ def _require_own_states(position: Position, history: History) -> None:
             )
 
 
-def load_state(state: Mapping[str, Any], settings: Settings, history: History) -> None:
+def load_state(
+    given: Mapping[str, Any] | Sequence[Mapping[str, Any]], settings: Settings, history: History
+) -> None:
+    state = stored.joined(given, settings.ranks.rank) if isinstance(given, Sequence) else given
     order = order_for(settings, history.saved_rng, history.warn_once)
     resumption = stored.resumption_of(state, order.fingerprint(), settings.ranks)
     history.load(resumption, stored.without_extras(state))

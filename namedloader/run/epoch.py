@@ -16,6 +16,7 @@ from ..resume.position import EpochSeeds, Position, Resumption, SourcePosition
 from ..settings import Settings
 from ..wrappers import set_epoch_of
 from .history import History, Progress
+from .lane_replay import with_own_lanes
 
 
 class Epoch(NamedTuple):
@@ -63,7 +64,13 @@ def opened_epoch(settings: Settings, history: History, has_warm_workers: bool) -
     if position.phase == "before":
         with history.saved_rng.in_use():
             seeds = _drawn(seeds, order, settings)
-    opened = position._replace(seeds=seeds, readings=None)
+    if position.lanes is not None:
+        position = position._replace(
+            lanes=with_own_lanes(position.lanes, settings, history.warn_once)
+        )
+    opened = position._replace(seeds=seeds, readings=None, lanes=order.lanes(position, seeds))
+    if position.lanes is not None:
+        position = position._replace(lanes=opened.lanes)
     return Epoch(order, opened, position, resumption is not None, max(last_epoch, seeds.epoch))
 
 

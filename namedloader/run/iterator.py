@@ -154,7 +154,7 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         slot = slot or self._filler_or_end()
         delivery, position = slot.delivery, self._position
         assert delivery is not None
-        is_lost = delivery.outcome in ("end", "death") and not window.retire(slot.worker)
+        is_lost = delivery.outcome in ("end", "death") and not window.goes_on_after(slot, delivery)
         if window.size:
             supervisor.fill(extra=1)
         if delivery.warnings or delivery.fingerprints or delivery.skipped or delivery.error:

@@ -147,7 +147,7 @@ def agreement(
     order: Order, settings: Settings, history: History
 ) -> tuple[Lockstep | None, Callable[[], None] | None]:
     """What an epoch's ranks must agree on: each step of a stream, or a foreign sampler's first."""
-    is_stepped = settings.recipe.divides_itself and settings.options.uneven != "keep"
+    is_stepped = settings.recipe.is_stream and settings.options.uneven != "keep"
     if not settings.divides or settings.ranks.world_size == 1:
         return None, None
     if settings.group is None:
@@ -159,11 +159,14 @@ def agreement(
                 "uneven='keep'.",
             )
         return None, None
-    if is_stepped:
-        return Lockstep(history.channel(settings.group), settings, history.warn_once), None
-    if order.may_differ_between_ranks:
-        return None, functools.partial(_require_same_order, history.channel(settings.group), order)
-    return None, None
+    if not (is_stepped or order.may_differ_between_ranks):
+        return None, None
+    channel = history.channel(settings.group)
+    first_step = functools.partial(_require_same_order, channel, order)
+    return (
+        Lockstep(channel, settings, history.warn_once) if is_stepped else None,
+        first_step if order.may_differ_between_ranks else None,
+    )
 
 
 def _require_same_order(channel: Channel, order: Order) -> None:
@@ -177,9 +180,5 @@ def _require_same_order(channel: Channel, order: Order) -> None:
         r for r, each in enumerate(messages) if each.fingerprint != messages[0].fingerprint
     ]
     if differing:
-        raise RuntimeError(
-            f"the sampler gives ranks 0 and {differing[0]} different orders, so their shares would "
-            "overlap. With ranks=, it must give the whole epoch, and the same one on every rank: "
-            "seed its generator alike, and call set_epoch everywhere."
-        )
+        raise RuntimeError(order.DISAGREEMENT.format(differing[0]))
     _AGREED[channel] = crc

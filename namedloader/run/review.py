@@ -9,6 +9,7 @@ from ..inspection import has_method
 from ..read.duplicates import Comparison
 from ..read.records import Delivery
 from ..read.status import shown
+from ..resume.lanes import LaneReport, Lanes
 from ..resume.position import Position, Task
 from ..settings import Settings
 from .diagnosis import Death
@@ -38,6 +39,8 @@ class Review:
         self.show_warnings(delivery)
         if isinstance(delivery.error, Death):
             delivery.error = delivery.error.explained(task, self._settings.recipe)
+        if delivery.lane is not None and delivery.skipped and position.lanes is not None:
+            _drop_known_failures(delivery, delivery.lane, position.lanes)
         listed, limit = self._stats.skipped, self._settings.options.max_skipped
         for count, skipped in enumerate(delivery.skipped or (), position.skipped + 1):
             index, error = skipped
@@ -52,7 +55,7 @@ class Review:
                 text = f"sample {shown(index)} is skipped ({count} of at most {limit}). {reason}"
                 warnings.warn(text, stacklevel=4)
         settings = self._settings
-        is_kept_in_step = settings.recipe.divides_itself or settings.options.uneven == "keep"
+        is_kept_in_step = settings.recipe.is_stream or settings.options.uneven == "keep"
         may_leave_out = settings.ranks.world_size == 1 or (settings.divides and is_kept_in_step)
         if delivery.outcome == "nothing" and not may_leave_out:
             error = RuntimeError(
@@ -78,6 +81,15 @@ class Review:
             f"the loaded state is from the last batch of epoch {epoch}, so this loop gets no "
             f"batch. To begin with the next epoch, call loader.set_epoch({epoch + 1}) first.",
         )
+
+
+def _drop_known_failures(delivery: Delivery, report: LaneReport, lanes: Lanes) -> None:
+    """Every lane that shares a file meets its failure, which counts once."""
+    known = {at for file, at in report.failed_files if file in lanes.failed_files}
+    if known:
+        news = tuple((file, -1) for file, at in report.failed_files if at not in known)
+        kept = [each for at, each in enumerate(delivery.skipped or ()) if at not in known]
+        delivery.skipped, delivery.lane = kept, report._replace(failed_files=news)
 
 
 def _first_words(error: BaseException) -> str:

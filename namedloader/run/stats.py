@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import reprlib
+from typing import NamedTuple
 
 from ..read.records import Delivery, Skipped, Slow
 
 MOST_SLOW = 5
 _BOTTLENECK_FRACTION = 0.1
 _OUTLIER_FACTOR = 5
+
+
+class SourceCounts(NamedTuple):
+    """What the batches have held of one source of a `Mix`."""
+
+    samples: int
+    elements: int  # Along the packed dimension.
+    share: float  # Of the elements, or without `pack=` of the samples.
 
 
 @dataclasses.dataclass(repr=False)
@@ -32,11 +41,20 @@ class Stats:
     #: How many workers make the batches.
     workers: int = 0
     concurrent_reads: int = 0
+    counts: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
 
     @property
     def wait_fraction(self) -> float:
         """`wait_seconds` over the time from ``iter()`` to the latest batch."""
         return min(self.wait_seconds / self.total_seconds, 1.0) if self.total_seconds else 0.0
+
+    @property
+    def sources(self) -> dict[str, SourceCounts]:
+        """For each source of a ``Mix``: its ``samples``, its ``elements`` along the packed
+        dimension, and its ``share`` of those, or without ``pack=`` of the samples."""
+        at = int(any(elements for _, elements in self.counts.values()))
+        total = sum(each[at] for each in self.counts.values()) or 1
+        return {name: SourceCounts(*each, each[at] / total) for name, each in self.counts.items()}
 
     def copy(self) -> Stats:
         return dataclasses.replace(self, slowest=list(self.slowest), skipped=list(self.skipped))
@@ -59,6 +77,10 @@ class Stats:
             "batches": f"{self.batches:,}",
             "waiting": f"{self.wait_seconds:.3f} s, {self.wait_fraction:.0%} of the loop's time",
             **{k: f"{1e3 * s / count:.2f} ms a batch, {s / work:.0%}" for k, s in stages.items()},
+            "sources": ", ".join(
+                f"{name} ({samples:,} samples, {share:.1%}{' of the packed data' * (elements > 0)})"
+                for name, (samples, elements, share) in self.sources.items()
+            ),
             "slowest": ", ".join(f"{reprlib.repr(i)} ({1e3 * s:.2f} ms)" for i, s in self.slowest),
             "skipped": ", ".join(
                 [f"{reprlib.repr(i)} ({type(why).__name__})" for i, why in self.skipped[:MOST_SLOW]]
@@ -92,6 +114,12 @@ def add_delivery(stats: Stats, delivery: Delivery) -> None:
     stats.read_seconds += delivery.read_seconds
     stats.collate_seconds += delivery.collate_seconds
     stats.send_seconds += delivery.send_seconds
+    if delivery.lane is not None and delivery.lane.counts and delivery.outcome == "batch":
+        before = dict.fromkeys(delivery.lane.counts, (0, 0)) | stats.counts
+        stats.counts = {
+            name: (before[name][0] + samples, before[name][1] + elements)
+            for name, (samples, elements) in delivery.lane.counts.items()
+        }
     if delivery.slowest is not None:
         ranked = sorted([*stats.slowest, delivery.slowest], key=lambda slow: -slow.seconds)
         stats.slowest = ranked[:MOST_SLOW]

@@ -116,6 +116,7 @@ class Supervisor:
                 wants_report=wants_report,
                 epoch_number=seeds.epoch,
                 abandons_earlier=recipe.overlaps_batches,
+                lanes=position.lanes and position.lanes.of_worker(worker, settings.copies),
             )
             starts.append(start)
         return starts

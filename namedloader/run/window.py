@@ -140,14 +140,18 @@ class Window:
                     return slot
         return None
 
-    def retire(self, worker: int) -> bool:
-        """Give a worker no more tasks, if the order can go on without it."""
-        if self._order.retire(worker):
-            self._retired.add(worker)
-        return worker in self._retired
+    def goes_on_after(self, slot: Slot, delivery: Delivery) -> bool:
+        """Whether the order can do without a stream that has ended, or a worker that has died."""
+        if delivery.outcome == "end":
+            goes_on = self._order.note_end(slot.task, slot.worker)
+        else:
+            goes_on = self._order.retire(slot.worker)
+        if goes_on and delivery.lane is None:
+            self._retired.add(slot.worker)
+        return goes_on
 
     def position_after(self, position: Position, slot: Slot, delivery: Delivery) -> Position:
-        seeds, _, _, ahead, readers, batches, skipped, sizes, _ = position
+        seeds, _, _, ahead, readers, batches, skipped, sizes, _, lanes = position
         order, task = self.drawn, slot.task
         for other in self.open.values():
             if other is not slot:
@@ -164,4 +168,8 @@ class Window:
             )
         batches += delivery.outcome == "batch"
         skipped += len(delivery.skipped or ())
-        return Position(seeds, "during", order, ahead, readers, batches, skipped, sizes)
+        if lanes is not None and delivery.lane is not None:
+            lanes = lanes.after(delivery.lane)
+        return Position(
+            seeds, "during", order, ahead, readers, batches, skipped, sizes, None, lanes
+        )
