@@ -96,9 +96,10 @@ class Channel:
         for key, earlier in list(_OPEN_ROUNDS.items()):
             if earlier.work.is_completed():
                 _OPEN_ROUNDS.pop(key, None)
-        table = torch.zeros(self._gloo.size(), len(mine), dtype=torch.int64, device="cpu")
-        table[self._gloo.rank()] = torch.tensor(mine, device="cpu")
-        posted = _Round(self._gloo.allreduce([table]), table, self._gloo)
+        copies = torch.tensor(mine, device="cpu").repeat(self._gloo.size(), 1)
+        table = torch.empty_like(copies)
+        # Gloo's all_gather and all_reduce form a ring, in which only its neighbours notice a death.
+        posted = _Round(self._gloo.alltoall_base(table, copies, [], []), table, self._gloo)
         self._unread.append(posted)
         _OPEN_ROUNDS[id(posted)] = posted
 
