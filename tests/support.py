@@ -231,7 +231,8 @@ def free_port():
         return server.getsockname()[1]
 
 
-def torchrun():
-    """Interpreter arguments that start two ranks on loopback."""
+def torchrun(count=2, forks=False):
+    """Interpreter arguments that start ranks on loopback. Forked ones need not import torch."""
     meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    return ["-m", "torch.distributed.run", "--nproc-per-node", "2", *meeting]
+    method = ["--start-method", "fork", "--run-path"] if forks else []
+    return ["-m", "torch.distributed.run", "--nproc-per-node", str(count), *meeting, *method]

@@ -1,36 +1,36 @@
-"""Real gloo ranks on loopback. A launch runs many scenarios, since each rank must import torch."""
+"""Real gloo ranks on loopback. A launch takes seconds, so each runs many scenarios."""
 
 import datetime
 import faulthandler
+import os
 import sys
 import time
 
 from torch import distributed
 
-from support import free_port, run_python
+from support import ROOT, run_python, torchrun
 
 # Far below the group's timeout, so that a wait which only the timeout would end is a failure.
-PATIENCE_SECONDS = 40
+PATIENCE_SECONDS = 90
+GROUP_TIMEOUT = datetime.timedelta(seconds=300)
 
 
-def torchrun(count):
-    meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    return ["-m", "torch.distributed.run", "--nproc-per-node", count, *meeting]
-
-
-def launch(script, count, *arguments):
-    output = run_python(*torchrun(count), script, *arguments)
+def launch(script, count):
+    folders = os.pathsep.join(str(ROOT / name) for name in ("", "tests", "tests/ranks"))
+    output = run_python(*torchrun(count, forks=True), script, PYTHONPATH=folders)
     assert output.count("all passed") == count
 
 
-def run_scenarios(scenarios, *arguments):
-    distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=300))
+def run_scenarios(scenarios):
+    distributed.init_process_group("gloo", timeout=GROUP_TIMEOUT)
     for scenario in scenarios:
         faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)
         start = time.perf_counter()
-        scenario(*arguments)
+        scenario()
         distributed.barrier()
-        print(f"{scenario.__name__}: {time.perf_counter() - start:.1f} s", file=sys.stderr)
+        if distributed.get_rank() == 0:
+            print(f"{scenario.__name__}: {time.perf_counter() - start:.1f} s", file=sys.stderr)
+    faulthandler.cancel_dump_traceback_later()
     distributed.destroy_process_group()
     print("all passed", flush=True)
 

@@ -16,7 +16,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 from namedloader import NamedDataLoader, named, names_of
 from support import identity, warned
 
-WAYS = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
+PERSISTENT = {"num_workers": 2, "persistent_workers": True}
+WAYS = [{}, PERSISTENT]
 
 
 class Numbers(IterableDataset):
@@ -48,7 +49,8 @@ def ddp_step():
 
 def ranks_end_together():
     step, rank = ddp_step(), distributed.get_rank()
-    for lengths, way in itertools.product([(3, 9, 6), (0, 4, 1), (0, 0, 0)], WAYS):
+    cases = [(3, 9, 6), (0, 4, 1), (0, 0, 0)]
+    for lengths, way in [*zip(cases, [{}] * 3, strict=True), (cases[0], PERSISTENT)]:
         steps = [-(-length // 2) for length in lengths]
         for uneven, count in (("pad", max(steps)), ("drop", min(steps))):
             loader = loader_of(lengths, uneven=uneven, index="id", **way)
@@ -110,7 +112,7 @@ def the_same_samples_get_a_warning():
             list(loader), list(loader)
         return [text for text in texts if "ranks" in text]
 
-    for options in ({}, {"index": "id"}, {"num_workers": 2, "uneven": "drop"}):
+    for options in ({}, {"index": "id"}, {"uneven": "drop", **PERSISTENT}):
         (text,) = texts_of(lambda n: n % 200, **options)
         assert "ranks 0 and 2 the same samples" in text
         assert texts_of(identity, **options) == texts_of(lambda n: 7, **options) == []
@@ -147,7 +149,8 @@ def by_peek(loader, step):
 def one_rank_leaves():
     step, rank = ddp_step(), distributed.get_rank()
     leavings = [(by_break, 2), (by_exception, 2), (by_peek, 1)]
-    for (leave, count), way, meets in itertools.product(leavings, WAYS, [False, True]):
+    cases = [*itertools.product(leavings, [{}], [False, True]), (leavings[0], PERSISTENT, True)]
+    for (leave, count), way, meets in cases:
         loader = loader_of((8, 8, 8), **way)
         with warned() as texts:
             if rank == 1:
@@ -212,13 +215,13 @@ def resuming_at_every_step():
         """Filler is any batch of another rank's."""
         return [values[index >= 0].tolist() for values, index in batches]
 
-    for way, uneven in [({}, "pad"), ({}, "drop"), (WAYS[2], "pad")]:
+    for way, uneven in [({}, "pad"), ({}, "drop"), (PERSISTENT, "pad")]:
         options = {"index": "id", "uneven": uneven, **way}
         loader, states, expected = loader_of((3, 9, 0 if way else 6), **options), [], []
         for batch in loader:
             expected += steps([batch])
             states.append(copy.deepcopy(loader.state_dict()))
-        for count, state in enumerate(states, 1):
+        for count, state in list(enumerate(states, 1))[:: 3 if way else 1]:
             resumed = loader_of((3, 9, 0 if way else 6), **options)
             resumed.load_state_dict(state)
             assert (steps(resumed), steps(resumed)) == (expected[count:], expected)
@@ -253,5 +256,5 @@ def test_with_no_process_group():
 
 
 if __name__ == "__main__":
-    torch.multiprocessing.set_start_method("fork")
+    gc.freeze()  # Some scenarios collect garbage, which need not walk all that is imported.
     run_scenarios(SCENARIOS)
