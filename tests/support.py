@@ -231,8 +231,12 @@ def free_port():
         return server.getsockname()[1]
 
 
-def torchrun(count=2, forks=False):
-    """Interpreter arguments that start ranks on loopback. Forked ones need not import torch."""
+def torchrun(count=2, preloaded=None):
+    """Interpreter arguments that start ranks on loopback. Given modules, the launcher imports them
+    once and forks the ranks, which saves seconds."""
     meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    method = ["--start-method", "fork", "--run-path"] if forks else []
-    return ["-m", "torch.distributed.run", "--nproc-per-node", str(count), *meeting, *method]
+    options = ["--nproc-per-node", count, *meeting]
+    if preloaded is None:
+        return ["-m", "torch.distributed.run", *options]
+    launcher = f"import torch.distributed.run, {preloaded}; torch.distributed.run.main()"
+    return ["-c", launcher, *options, "--start-method", "fork", "--run-path"]

@@ -17,7 +17,7 @@ GROUP_TIMEOUT = datetime.timedelta(seconds=300)
 
 def launch(script, count):
     folders = os.pathsep.join(str(ROOT / name) for name in ("", "tests", "tests/ranks"))
-    output = run_python(*torchrun(count, forks=True), script, PYTHONPATH=folders)
+    output = run_python(*torchrun(count, "support, torch._dynamo"), script, PYTHONPATH=folders)
     assert output.count("all passed") == count
 
 
