@@ -1,96 +1,120 @@
-"""DistributedDataParallel with named batches. With --checkpoint, kill it and run it again.
+"""Train on many ranks, and validate on each sample exactly once.
 
-torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/distributed.py --checkpoint run.pt
+torchrun --nproc-per-node 4 --master-addr 127.0.0.1 examples/distributed.py --checkpoints run
+
+Kill it, and run it again on 1, 2, 4 or 8 ranks. It ends with an unbroken run's weights.
 """
 
 import argparse
+import contextlib
 from pathlib import Path
 
 import torch
+import torch.distributed.checkpoint as dcp
 from sklearn.datasets import load_digits
 from torch import distributed, nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import Dataset
 
-from namedloader import NamedDataLoader, load, save
+from namedloader import NamedDataLoader
 
-EPOCHS, STEPS_BETWEEN_CHECKPOINTS = 3, 10
+EPOCHS, BATCH_SIZE, BATCHES_PER_UPDATE, UPDATES_PER_CHECKPOINT = 3, 16, 8, 5
 
 
 class Digits(Dataset):
-    def __init__(self):
-        pixels, self.labels = load_digits(return_X_y=True)
-        self.images = torch.tensor(pixels, dtype=torch.float32).view(-1, 8, 8) / 16
+    def __init__(self, rows, noise=0.0):
+        pixels, labels = load_digits(return_X_y=True)
+        self.images = torch.tensor(pixels[rows], dtype=torch.float32).view(-1, 8, 8) / 16 - 0.3
+        self.labels, self.noise = labels[rows], noise
 
     def __len__(self):
-        # DistributedSampler repeats samples unless the ranks divide them evenly.
-        return len(self.images) - len(self.images) % distributed.get_world_size()
+        return len(self.images)
 
     def __getitem__(self, index):
-        return {"image": self.images[index], "label": self.labels[index], "id": index}
+        image = self.images[index] + self.noise * torch.randn(8, 8)
+        return {"image": image, "label": self.labels[index]}
 
 
-def write_checkpoint(path, shared, own):
-    """One file holds every rank's place, so that a kill cannot leave them at different steps."""
-    ranks = [None] * distributed.get_world_size()
-    distributed.all_gather_object(ranks, own)
-    if distributed.get_rank() == 0:
-        save((shared, ranks), path)
+def save(folder, update, model, optimizer, loader):
+    weights, momenta = get_state_dict(model, optimizer)
+    state = {"model": weights, "optimizer": momenta, "loader": loader, "update": update}
+    dcp.save(state, checkpoint_id=folder / f"{update:06}")
+    report(f"saved update {update}")
 
 
-def train(loader, device, checkpoint=None, last_step=None):
+def resume(folder, model, optimizer, loader):
+    """Load the latest checkpoint, if there is one, and return the number of its update."""
+    complete = sorted(folder.glob("*/.metadata"))  # That file is written last.
+    if not complete:
+        return 0
+    weights, momenta = get_state_dict(model, optimizer)
+    state = {"model": weights, "optimizer": momenta, "loader": loader, "update": 0}
+    dcp.load(state, checkpoint_id=complete[-1].parent)
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=momenta)
+    return state["update"]
+
+
+@torch.no_grad()
+def validate(model, loader):
+    seen, right = totals = torch.zeros(2, len(loader.dataset), device=loader.target_device)
+    for batch in loader:
+        is_real = batch["id"] >= 0
+        is_right = model(batch["image"]).argmax(1) == batch["label"]
+        seen[batch["id"][is_real]] += 1
+        right[batch["id"][is_real & is_right]] += 1
+    distributed.all_reduce(totals)
+    return f"accuracy: {right.mean():.1%}, each sample once: {bool((seen == 1).all())}"
+
+
+def train(loader, validation, folder):
     torch.manual_seed(0)
-    layers = nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
-    model = DistributedDataParallel(layers.to(device))
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    first_epoch, step, seen = 0, 0, []
-    if checkpoint and checkpoint.exists():
-        (weights, moments, first_epoch, step), ranks = load(checkpoint, "cpu")
-        place, seen = ranks[distributed.get_rank()]
-        model.load_state_dict(weights)
-        optimizer.load_state_dict(moments)
-        loader.load_state_dict(place)
-        report(f"resuming after step {step}")
+    layers = nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 10))
+    model = DistributedDataParallel(layers.to(loader.target_device))
+    optimizer = torch.optim.SGD(model.parameters(), 0.3, momentum=0.9)
+    accumulation = max(BATCHES_PER_UPDATE // distributed.get_world_size(), 1)
+    update = resume(folder, model, optimizer, loader) if folder else 0
+    if update:
+        report(f"resuming after update {update}, with {accumulation} batches a rank in each")
+    updates_per_epoch = -(-len(loader) // accumulation)
+    first_epoch, done = divmod(update, updates_per_epoch)
     for epoch in range(first_epoch, EPOCHS):
-        loader.sampler.set_epoch(epoch)
-        for batch in loader:
-            scores = model(batch["image"].to(device))
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(scores, batch["label"].to(device)).backward()
-            optimizer.step()
-            step, seen = step + 1, seen + batch["id"].tolist()
-            if checkpoint and step % STEPS_BETWEEN_CHECKPOINTS == 0:
-                shared = model.state_dict(), optimizer.state_dict(), epoch, step
-                write_checkpoint(checkpoint, shared, (loader.state_dict(), seen))
-            if step == last_step:
-                return nn.utils.parameters_to_vector(model.parameters())
-        counts = torch.tensor(seen, device=device).bincount(minlength=len(loader.dataset))
-        distributed.all_reduce(counts)
-        report(f"epoch {epoch}, each sample once: {bool((counts == 1).all())}")
-        seen = []
-    return nn.utils.parameters_to_vector(model.parameters())
+        loader.set_epoch(epoch)
+        for step, batch in enumerate(loader, done * accumulation + 1):
+            is_due = step % accumulation == 0 or step == len(loader)
+            with contextlib.nullcontext() if is_due else model.no_sync():
+                scores = model(batch["image"])
+                losses = nn.functional.cross_entropy(scores, batch["label"], reduction="none")
+                # Filler keeps a rank in step, and must not count.
+                loss = (losses * (batch["id"] >= 0)).sum() / (BATCH_SIZE * accumulation)
+                loss.backward()
+            if is_due:
+                optimizer.step()
+                optimizer.zero_grad()
+                update += 1
+                is_last = update == EPOCHS * updates_per_epoch
+                if folder and (update % UPDATES_PER_CHECKPOINT == 0 or is_last):
+                    save(folder, update, model, optimizer, loader)
+        done = 0
+        report(f"epoch {epoch}, {validate(model, validation)}")
 
 
 def report(text):
     if distributed.get_rank() == 0:
-        print(text)
+        print(text, flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--checkpoint", type=Path, help="a file that every rank can read")
-    parser.add_argument("--stop-after", type=int, metavar="STEPS")
-    parser.add_argument("--compare", action="store_true", help="also train with a stock loader")
-    options = parser.parse_args()
+    parser.add_argument("--checkpoints", type=Path, help="a folder that all ranks share")
+    folder = parser.parse_args().checkpoints
     distributed.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
-    data, names = Digits(), {"image": ("height", "width")}
-    sampler: DistributedSampler[int] = DistributedSampler(data)
-    loader = NamedDataLoader(data, 32, sampler=sampler, num_workers=2, names=names, device="auto")
-    report(f"names: {next(iter(loader))['image'].names}")
-    weights = train(loader, loader.target_device, options.checkpoint, options.stop_after)
-    if options.compare:
-        plain = train(DataLoader(data, 32, sampler=sampler, num_workers=2), loader.target_device)
-        report(f"same weights as an unbroken run on plain tensors: {torch.equal(weights, plain)}")
+    shared = {"ranks": "auto", "index": "id", "device": "auto"}
+    training, held_out = Digits(slice(1450), noise=0.1), Digits(slice(1450, None))
+    loader = NamedDataLoader(training, BATCH_SIZE, shuffle=True, seed=0, num_workers=1, **shared)
+    if loader.target_device.type == "cuda":
+        torch.cuda.set_device(loader.target_device)  # NCCL exchanges a checkpoint's plan there.
+    train(loader, NamedDataLoader(held_out, 64, **shared), folder)
     distributed.destroy_process_group()
 
 

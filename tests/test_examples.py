@@ -1,11 +1,17 @@
 """The digits example is trained in `install`, and the language model in `frameworks`."""
 
+import os
 import re
+import signal
+import subprocess
+import sys
 
 import pytest
+import torch
 from PIL import Image
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from support import ROOT, run_python, torchrun
+from support import ROOT, environment, run_python, torchrun
 
 pytestmark = pytest.mark.slow
 EXAMPLES = ROOT / "examples"
@@ -27,10 +33,29 @@ def test_mri(tmp_path):
 
 
 def test_distributed(tmp_path):
-    command = EXAMPLES / "distributed.py", "--checkpoint", tmp_path / "run.pt"
-    output = run_python(*torchrun(), *command, "--stop-after", 45)
-    output += run_python(*torchrun(), *command, "--compare")
-    assert "names: ('batch', 'height', 'width')" in output
-    assert "resuming after step 40" in output
-    assert output.count("each sample once: True") == 6
-    assert "same weights as an unbroken run on plain tensors: True" in output
+    def command(ranks, name):
+        launcher = torchrun(ranks, "sklearn.datasets, torch._dynamo, torch.distributed.checkpoint")
+        return [*launcher, EXAMPLES / "distributed.py", "--checkpoints", tmp_path / name]
+
+    def last_weights(name):
+        dcp_to_torch_save(max((tmp_path / name).iterdir()), tmp_path / "whole.pt")
+        return torch.load(tmp_path / "whole.pt", weights_only=False)["model"]
+
+    with subprocess.Popen(
+        [sys.executable, *map(str, command(4, "broken"))],
+        env=environment(),
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as job:
+        try:
+            assert "saved update 15\n" in job.stdout
+        finally:
+            os.killpg(job.pid, signal.SIGKILL)
+    resumed, unbroken = run_python(*command(2, "broken")), run_python(*command(1, "unbroken"))
+    assert re.search(r"resuming after update \d+, with 4 batches a rank", resumed)
+    assert unbroken.count("each sample once: True") == 3
+    (last,) = re.findall("epoch 2.*", resumed)
+    assert last in unbroken
+    assert percentages(last)[0] >= 80
+    torch.testing.assert_close(last_weights("broken"), last_weights("unbroken"))
