@@ -5,11 +5,32 @@ import warnings
 
 import torch
 
-from . import device, everyday, loader, long_runs, memory, operations, padding, variants, workloads
+from . import (
+    device,
+    everyday,
+    loader,
+    long_runs,
+    memory,
+    operations,
+    padding,
+    ranks,
+    variants,
+    workloads,
+)
 
 SECTIONS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (loader, everyday, long_runs, variants, memory, operations, padding, device)
+    for module in (
+        loader,
+        everyday,
+        long_runs,
+        ranks,
+        variants,
+        memory,
+        operations,
+        padding,
+        device,
+    )
 }
 
 
