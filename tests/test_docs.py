@@ -41,7 +41,7 @@ def test_no_snippet_is_in_a_form_that_would_be_missed():
         assert text.count("code-block::") == len(snippets.blocks(page, "python", "pycon", "sh"))
         assert not [line for line in text.splitlines() if line.endswith("::") and line[:3] != ".. "]
     with_shell = {page.stem for page in PAGES if snippets.blocks(page, "sh")}
-    assert with_shell == {"README", "frameworks", "performance"}
+    assert with_shell == {"README", "ranks", "performance"}
 
 
 def test_ci_runs_the_readme_test_command():
@@ -50,7 +50,7 @@ def test_ci_runs_the_readme_test_command():
 
 @pytest.mark.slow
 def test_the_command_for_two_machines_on_loopback():
-    (command,) = snippets.blocks(DOCS / "frameworks.rst", "sh")
+    (command,) = snippets.blocks(DOCS / "ranks.rst", "sh")
     shared = {"DEVICES": "1", "FIRST_MACHINE": "127.0.0.1", "PORT": str(free_port())}
     nodes = [start_shell(command, NODE=node, **shared) for node in "01"]
     try:
