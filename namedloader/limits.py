@@ -23,16 +23,20 @@ def memory_limit(root: Path = Path("/")) -> int:
 
 
 def _container_limits(root: Path) -> Iterator[int]:
-    """Those of this process's control group and of each one above it, in version 1 or 2."""
-    for line in _text(root / "proc/self/cgroup").splitlines():
+    for folder, is_version_2 in control_groups(root, "memory"):
+        limit = text_of(folder / ("memory.max" if is_version_2 else "memory.limit_in_bytes"))
+        if limit.strip().isdigit():
+            yield int(limit)
+
+
+def control_groups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
+    """The folders of this process's group and of each above it, and whether each is version 2."""
+    for line in text_of(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers == "" or "memory" in controllers.split(","):
-            mount = root / "sys/fs/cgroup" / controllers
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            below = Path(group.lstrip("/"))
-            limits = [_text(mount / folder / name).strip() for folder in (below, *below.parents)]
-            yield from (int(limit) for limit in limits if limit.isdigit())
+        if controllers == "" or controller in controllers.split(","):
+            mount, below = root / "sys/fs/cgroup" / controllers, Path(group.lstrip("/"))
+            yield from ((mount / folder, not controllers) for folder in (below, *below.parents))
 
 
-def _text(path: Path) -> str:
+def text_of(path: Path) -> str:
     return path.read_text() if os.access(path, os.R_OK) else ""

@@ -7,7 +7,7 @@ import numbers
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.context import BaseContext
-from typing import Any, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 from torch.utils.data import Dataset
@@ -33,6 +33,7 @@ from .run.history import History
 from .run.iterator import LoaderIterator
 from .run.remake import remade_batch
 from .run.stats import Stats
+from .run.tuning import Tuner, first_count, require_tunable
 from .settings import RunOptions, Settings, WorkerMethod
 from .wrappers import set_epoch_of
 
@@ -54,6 +55,7 @@ class NamedDataLoader(HookedLoader[T]):
 
     It takes every argument of ``DataLoader``, the options of :class:`NamedCollate`, and:
 
+    :param num_workers: may also be ``"auto"``, with `seed`: the loader measures, and chooses.
     :param device: where batches arrive, pinned and copied ahead on a side stream. ``"auto"`` is
         the accelerator that the program has chosen, else that of ``LOCAL_RANK``, else the CPU.
     :param budget: a :class:`Budget`, in place of `batch_size`.
@@ -83,7 +85,7 @@ class NamedDataLoader(HookedLoader[T]):
         shuffle: bool | None = None,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[Sequence[Any]] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: CollateFunction | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -130,7 +132,7 @@ class NamedDataLoader(HookedLoader[T]):
             shuffle=None if shuffles_stream else shuffle,
             sampler=sampler,
             batch_sampler=batch_sampler,  # type: ignore[arg-type]
-            num_workers=num_workers,
+            num_workers=first_count(num_workers),
             collate_fn=joined(
                 chosen_collate_fn(collate_fn, collation, batched), options.batch_transform
             ),
@@ -160,6 +162,8 @@ class NamedDataLoader(HookedLoader[T]):
             if not hasattr(type(self), name):  # A subclass may have its own use for the name.
                 vars(self).setdefault(name, value)
         self.__options, self.__run = options, History()
+        if isinstance(num_workers, str) or callers.is_copy_of_tuned(self):
+            self.num_workers = "auto"  # type: ignore[assignment]
         if options.pack is not None:
             Settings.of(self, options)  # It refuses what cannot be packed.
 
@@ -170,6 +174,8 @@ class NamedDataLoader(HookedLoader[T]):
                 f"{name} cannot be set after {type(self).__name__} is initialized. "
                 "Make a new loader, or set collate_fn to a NamedCollate."
             )
+        if is_ready and name == "num_workers":
+            value = self.__set_tuning(value)
         is_option = is_ready and name in _READ_ONCE and not _is_subclass_own(type(self), name)
         if is_option and not _is_same(value, vars(self).get(name)):
             text = f"{name} cannot be set after {type(self).__name__} is initialized."
@@ -177,6 +183,16 @@ class NamedDataLoader(HookedLoader[T]):
                 raise ValueError(f"{text} Make a new loader.")
             warnings.warn(f"{text} The loader goes on as it was made.", stacklevel=2)
         super().__setattr__(name, value)
+
+    def __set_tuning(self, num_workers: Any) -> int:
+        count, is_auto = first_count(num_workers), isinstance(num_workers, str)
+        if is_auto:
+            require_tunable(self._run_settings())
+        self.__run.set_tuner(Tuner(count) if is_auto else None)
+        return count
+
+    def _is_tuned(self) -> bool:
+        return self.__run.tuner is not None
 
     @never_traced
     def __iter__(self) -> Any:

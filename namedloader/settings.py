@@ -103,6 +103,10 @@ class Settings:
         elif loader.pin_memory:
             self.pins_for = targets.pinning_target(loader.pin_memory_device)
 
+    def choose_workers(self, count: int) -> None:
+        """Those that are running must be replaced next."""
+        self.num_workers = count
+
     def window(self, calls: float = 1) -> int:
         """How many tasks are in flight at a time, or 0 if each is made as the loop asks for it.
 

@@ -63,12 +63,22 @@ def _trainer_within(loop: str, *methods: str) -> Any:
 def with_options_of_original(loader: object, given: RunOptions) -> RunOptions:
     """If Lightning is building this loader from another, add the options that it has left out.
     It passes only those that `__init__` names, and a subclass may take them as `**kwargs`."""
+    if (original := _original_of(loader)) is None:
+        return given
+    return given._replace(**chosen(original._run_options()) | chosen(given))
+
+
+def is_copy_of_tuned(loader: object) -> bool:
+    """Lightning passes on `num_workers` as it reads, which is never "auto"."""
+    return (original := _original_of(loader)) is not None and original._is_tuned()
+
+
+def _original_of(loader: object) -> Any:
     for package in (*_PACKAGES, "lightning.fabric", "lightning_fabric"):
         rebuilding = _locals_within(f"{package}.utilities.data", "_update_dataloader")
         if rebuilding is not None and type(rebuilding["dataloader"]) is type(loader):
-            original: Any = rebuilding["dataloader"]
-            return given._replace(**chosen(original._run_options()) | chosen(given))
-    return given
+            return rebuilding["dataloader"]
+    return None
 
 
 def saving_moment() -> Moment:

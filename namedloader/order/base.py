@@ -55,7 +55,6 @@ class Order:
         self, settings: Settings, saved_rng: SavedGlobalRng, warn: Callable[[str, str], None]
     ) -> None:
         self._settings, self._saved_rng, self._warn = settings, saved_rng, warn
-        self._workers = range(max(settings.num_workers, 1))
 
     def begin(self, position: Position) -> None:
         """Begin an epoch that follows the last one in this process."""
@@ -112,6 +111,11 @@ class Order:
         return None
 
     # ---- workers ----
+
+    @property
+    def _workers(self) -> range:
+        """Under `num_workers="auto"` they may change within the epoch."""
+        return range(self._settings.num_workers or 1)
 
     def workers_for(self, task: Task) -> Sequence[int]:
         """Those that could make the batch. The first is the one that stock would choose."""

@@ -123,6 +123,11 @@ class Recipe(NamedTuple):
         return len(indices) if self.is_batched and not is_one_call and is_listed(indices) else 1
 
     @property
+    def depends_on_workers(self) -> bool:
+        """Whether another number of workers gives other batches, even under `seed=`."""
+        return self.has_position and self.corpus is None
+
+    @property
     def has_position(self) -> bool:
         """Whether a copy of the dataset remembers what it has read."""
         return self.is_stream or is_stateful(self.dataset)

@@ -227,9 +227,11 @@ def accessors_of(
 
 
 @contextlib.contextmanager
-def undisturbed(source: object) -> Iterator[None]:
+def undisturbed(
+    source: object, skips: Callable[[object], bool] = lambda _: False
+) -> Iterator[None]:
     """Afterwards, put back the global generators and all of the source's that we can see."""
-    accessors = accessors_of(source)
+    accessors = accessors_of(source, skips)
     accessors.update(GLOBALS)
     before = accessors.peek(accessors)
     try:

@@ -15,6 +15,7 @@ from ..resume.position import Position, Resumption
 from ..resume.stored import State
 from .channel import Channel
 from .stats import Stats
+from .tuning import Tuner
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -40,6 +41,8 @@ class _Epoch(NamedTuple):
 
 class History:
     """The epochs so far, a state that has been loaded, and the choice of the next epoch."""
+
+    tuner: Tuner | None = None  # Under `num_workers="auto"`.
 
     def __init__(self) -> None:
         self.saved_rng = SavedGlobalRng()
@@ -113,6 +116,9 @@ class History:
             sampler_epochs,
             None,
         )
+
+    def set_tuner(self, tuner: Tuner | None) -> None:
+        self.tuner = tuner
 
     def expect_epoch(self, epoch: int) -> None:
         """Make this the next epoch, unless `set_epoch` chooses another."""

@@ -25,9 +25,10 @@ from .._torch_private import (
 )
 from ..order.traps import warn_of_traps
 from ..read.records import Delivery
-from ..resume.position import Position
+from ..resume.position import Position, SourcePosition
 from ..settings import Settings
 from .diagnosis import stuck
+from .early import first_tasks
 from .epoch import opened_epoch
 from .history import History, Progress
 from .lockstep import Leaving, agreement
@@ -35,6 +36,7 @@ from .placement import Placement
 from .review import Review
 from .stats import Stats, add_delivery
 from .supervisor import Supervisor
+from .tuning import Times, Tuner
 from .window import Slot, Window
 
 # Without a timeout, a wait of this length gets a warning.
@@ -45,7 +47,7 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
     """Asks the window for the batch that is due, and records the position as it hands it over."""
 
     def __init__(self, loader: DataLoader[Any], settings: Settings, history: History) -> None:
-        self._settings, self._history = settings, history
+        self._settings, self._history, self._tuner = settings, history, history.tuner
         self._supervisor = Supervisor(settings, history.saved_rng)
         has_device = settings.target is not None or settings.pins_for is not None
         self._placement = Placement(settings, self._supervisor) if has_device else None
@@ -69,16 +71,19 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
     def start_epoch(self, loader: DataLoader[Any]) -> None:
         settings, history, supervisor = self._settings, self._history, self._supervisor
         self._began, self._reported_length = perf_counter(), length_reported(loader)
+        if self._tuner is not None:
+            self._times, self._reads_early = Times(), settings.is_persistent
+            self._adopt_choice(self._tuner)
         is_warm = supervisor.finish_epoch() and history.resumption() is None
         self._is_closed = True  # Until the epoch has begun.
         order, position, unopened, is_resumed, last_epoch = opened_epoch(settings, history, is_warm)
         self._order, self._window = order, Window(order, settings, position)
-        stats = Stats(
-            workers=settings.num_workers, concurrent_reads=settings.recipe.concurrent_reads
-        )
+        stats = Stats(workers=settings.num_workers, is_tuned=self._tuner is not None)
+        stats.concurrent_reads = settings.recipe.concurrent_reads
         self._review = Review(settings, history, stats, position.skipped)
         supervisor.begin(self._window, position, "resume" if is_resumed else "epoch", is_warm)
         supervisor.fill()
+        supervisor.drop_unclaimed()
         readers = list(position.readers)
         for report in supervisor.reports(settings.timeout or _STALL_SECONDS):
             readers[report.worker] = readers[report.worker].updated(report.changes or {})
@@ -145,7 +150,9 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         if self._is_closed:
             raise StopIteration
         window, supervisor = self._window, self._supervisor
-        if supervisor.needs_restart():
+        if self._tuner is not None:
+            self._tune(self._tuner)
+        elif supervisor.needs_restart():
             self._restart()
         slot = window.due() or self._awaited()
         if self._first_step is not None:
@@ -173,6 +180,29 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         if position.phase == "before":
             warn_of_traps(self._settings, after, self._epoch_before, self._history.warn_once)
         return slot, delivery, after
+
+    def _tune(self, tuner: Tuner) -> None:
+        settings, window, position = self._settings, self._window, self._position
+        before, self._times = self._times, Times.of(self._progress.stats)
+        if tuner.count == settings.num_workers:
+            tuner.observe(before, self._times, settings, position.lanes)
+        if not window.is_exhausted:  # Otherwise the change can wait for the next epoch.
+            self._adopt_choice(tuner)
+        if self._supervisor.needs_restart():
+            self._progress.stats.workers = settings.num_workers
+            self._position = position._replace(readers=(SourcePosition(),) * settings.copies)
+            window.reassign()
+            self._restart()
+        if not settings.num_workers:
+            tuner.before_reading()
+        elif self._reads_early and window.is_exhausted:
+            self._reads_early = False
+            self._supervisor.expect(first_tasks(settings, position.seeds, window.size))
+
+    def _adopt_choice(self, tuner: Tuner) -> None:
+        if tuner.count != self._settings.num_workers:
+            self._supervisor.request_restart()
+            self._settings.choose_workers(tuner.count)
 
     def _filler_or_end(self) -> Slot:
         lockstep = self._lockstep

@@ -38,10 +38,11 @@ class Stats:
     read_seconds: float = 0.0
     collate_seconds: float = 0.0
     send_seconds: float = 0.0
-    #: How many workers make the batches.
+    #: How many workers make the batches: under ``num_workers="auto"``, the present choice.
     workers: int = 0
     concurrent_reads: int = 0
     counts: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
+    is_tuned: bool = False  # Whether num_workers is "auto".
 
     @property
     def wait_fraction(self) -> float:
@@ -75,6 +76,7 @@ class Stats:
         work, count = sum(stages.values()) or 1.0, max(self.batches, 1)
         rows = {
             "batches": f"{self.batches:,}",
+            "workers": f"{self.workers}, chosen by num_workers='auto'" * self.is_tuned,
             "waiting": f"{self.wait_seconds:.3f} s, {self.wait_fraction:.0%} of the loop's time",
             **{k: f"{1e3 * s / count:.2f} ms a batch, {s / work:.0%}" for k, s in stages.items()},
             "sources": ", ".join(
@@ -96,6 +98,7 @@ class Stats:
         more = (
             "Raise num_workers if cores are free" if self.workers else "Try num_workers=2 or more"
         )
+        more = "Give the process more cores" if self.is_tuned else more
         reads = "raise" if self.concurrent_reads else "try"
         advice = {
             "reading": f"{more}, or make the dataset do less for each sample. If it waits for "

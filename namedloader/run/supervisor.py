@@ -16,13 +16,14 @@ from time import perf_counter
 from ..inspection import is_stateful
 from ..read.records import Delivery, Reason, Start
 from ..resume.generators import SavedGlobalRng, derived
-from ..resume.position import Position, SourcePosition
+from ..resume.position import Position, SourcePosition, Task
 from ..settings import Settings
 from ..workers.inline import Inline
 from ..workers.pin_thread import Pinned
 from ..workers.pool import STOP_SECONDS, Activity, Workers
 from ..workers.processes import Processes
 from ..workers.threads import Threads
+from .early import EarlyTasks, is_told_the_epoch
 from .window import Window
 
 # A lock refuses a wait that is too long, such as that of timeout=inf.
@@ -44,6 +45,7 @@ class Supervisor:
         self._pid, self._run = os.getpid(), 0
         self._awaited_reports: set[int] = set()
         self._reports: list[Delivery] = []
+        self._early = EarlyTasks()
 
     def needs_restart(self) -> bool:
         # In a forked child, the workers are still the parent's.
@@ -71,6 +73,9 @@ class Supervisor:
         self._needs_restart = True
         self._window, self._run = window, next(_runs)
         window.drop_deliveries()
+        self._early.unsent.clear()
+        if not is_warm or is_told_the_epoch(self._settings, position.seeds):
+            self._early = EarlyTasks()
         if self._pool is None or not is_warm:
             self._stop_pool()
             self._pool, self._pid = self._new_pool(position), os.getpid()
@@ -115,7 +120,7 @@ class Supervisor:
                 epoch=seeds.epoch if seeds.was_set and is_unheard and has_copy else None,
                 wants_report=wants_report,
                 epoch_number=seeds.epoch,
-                abandons_earlier=recipe.overlaps_batches,
+                abandons_earlier=recipe.overlaps_batches and not self._early.unanswered,
                 lanes=position.lanes and position.lanes.of_worker(worker, settings.copies),
             )
             starts.append(start)
@@ -136,6 +141,20 @@ class Supervisor:
         window = self._window
         while len(window.open) < (window.size + extra or least) and self._submit_next():
             pass
+        early = self._early
+        while early.unsent and len(window.open) + len(early.unclaimed) < window.size + extra:
+            assert self._pool is not None
+            self._needs_restart = True
+            self._pool.submit(*early.send_next(self._run, self._settings.num_workers))
+            self._needs_restart = False
+
+    def expect(self, tasks: list[Task]) -> None:
+        """Fill the window with the next epoch's tasks, as this one's leave it."""
+        self._early.unsent.extend(tasks)
+
+    def drop_unclaimed(self) -> None:
+        """Free the early batches that this epoch's first tasks have not asked for."""
+        self._early.unclaimed.clear()
 
     def stretch(self) -> None:
         """Give idle workers the tasks beyond a late batch."""
@@ -152,7 +171,7 @@ class Supervisor:
         except Exception:
             self._needs_restart = len(opened) > count  # A sampler's error leaves workers sound.
             raise
-        if slot is not None:
+        if slot is not None and not (self._early.unclaimed and self._early.claim(slot)):
             self._pool.submit(slot.worker, slot.task)
         self._needs_restart = False
         return slot is not None
@@ -164,9 +183,13 @@ class Supervisor:
         self._needs_restart = True
         deliveries = self._pool.collect()
         for delivery in deliveries:
-            if delivery.run != self._run and delivery.outcome != "death":
+            if delivery.outcome == "death":
+                self._window.accept(delivery)
+            elif delivery.number < -1:
+                self._early.accept(delivery)
+            elif delivery.run != self._run:
                 continue
-            if delivery.outcome != "report":
+            elif delivery.outcome != "report":
                 self._window.accept(delivery)
             elif delivery.worker in self._awaited_reports:
                 self._awaited_reports.remove(delivery.worker)

@@ -42,10 +42,14 @@ class Window:
         self._already_delivered = set(position.ahead)
         self._deaths: dict[int, Delivery] = {}
         self._retired: set[int] = set()
-        self._is_drawing = self._is_exhausted = False
+        self._is_drawing = self.is_exhausted = False
         self.size = settings.window()  # How many tasks should be open.
         # Under `concurrent_reads=` the size follows from that of the latest batches.
         self._calls = deque[int](maxlen=_AVERAGED) if settings.recipe.overlaps_batches else None
+        self._plan_dealing()
+
+    def _plan_dealing(self) -> None:
+        settings = self._settings
         # Where no batch depends on who makes it, a task goes to whichever worker is free.
         is_seeded = settings.options.seed is not None
         is_interchangeable = is_seeded or not settings.uses_processes
@@ -58,7 +62,7 @@ class Window:
 
     def draw(self) -> Slot | None:
         """Open the next task, if there is one."""
-        while not self._is_exhausted:
+        while not self.is_exhausted:
             if self._is_drawing:
                 self._order.rewind(self.drawn)
             self._is_drawing = True
@@ -74,7 +78,7 @@ class Window:
             # No call from here on, so that an interrupt finds all of this done or none of it.
             if slot is not None:
                 self.open[slot.task.number] = slot
-            self.drawn, self._is_exhausted, self._is_drawing = after, task is None, False
+            self.drawn, self.is_exhausted, self._is_drawing = after, task is None, False
             if slot is not None:
                 return slot
         return None
@@ -96,6 +100,14 @@ class Window:
             return workers[0]
         leaving = next((slot for slot in slots if slot.delivery is not None), None)
         return min(workers, key=[s.worker for s in slots if s is not leaving].count)
+
+    def reassign(self) -> None:
+        """Deal the open tasks to another number of workers."""
+        self._plan_dealing()
+        calls = self._calls
+        self.size = self._settings.window(sum(calls) / len(calls) if calls else 1)
+        for slot in self.open.values():
+            slot.worker = self._order.workers_for(slot.task)[0]
 
     def is_short_of_work(self) -> bool:
         """Whether workers are idle that could go on past a late batch."""
