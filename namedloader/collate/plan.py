@@ -38,6 +38,7 @@ from .cells import columns_of
 from .column import Column
 from .context import CollateContext, as_list_hint, describe_field, describe_type, mixed_types
 from .convert import Conversion, is_array_as_list, may_name_a_list
+from .coordinates import LabelOrders
 from .numbers import alone, is_one_type, stacked_numbers
 from .specs import Specs, for_children, require_none, require_somewhere
 from .table import OWN_TYPES, Stacked
@@ -87,6 +88,7 @@ class Field:
         self._path, self._specs, self._container = path, specs, container
         self.has_only_lists_beside = not path
         self._arrays = Arrays(path, specs)
+        self._labels = LabelOrders(path)
         self._steps: dict[type, Step] = {}
         self._children: dict[tuple[object, ...], _Children] = {}
 
@@ -181,6 +183,8 @@ class Field:
         self, values: Sequence[Any], context: CollateContext, waiting: list[Column] | None
     ) -> object:
         first = values[0]
+        if type(first) is not np.ndarray and is_data_array(first):
+            values = self._labels.aligned(values, context)
         if not isinstance(first, Tensor) and not holds_numbers(first):
             if is_data_array(first):
                 return [value.values[()] if is_data_array(value) else value for value in values]
