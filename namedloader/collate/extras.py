@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..tensor.arrays import Array
 from ..tensor.names import Names
-from ..tensor.parts import TensorMetadata
+from ..tensor.parts import Attributes, TensorMetadata
 from .column import Column, finished
 from .context import CPU, CollateError
 from .options import Concat, Pad, shifted_paths
@@ -18,14 +18,21 @@ from .ragged import Ragged, masks_of
 
 # The attribute by which a shifted field says which dimension it indexes, for `uncollate`.
 INDEXES = "_indexes"
+# That by which Pad's lengths say what they measure: the dimensions, their padded sizes, the side,
+# and the lengths' sum, which tells whether they have been changed in place since.
+PADDED = "_padded"
 
 
-def _extra(array: Array, like: Ragged, names: Names) -> Tensor:
+def _extra(
+    array: Array, like: Ragged, names: Names, attributes: Attributes | None = None
+) -> Tensor:
     """With the carrier and the device of the data that it describes."""
     column = like.column
     data = column.context.tensor_of(array)
     data = data if like.device == CPU else data.to(like.device)
-    return finished(data, TensorMetadata(column.naming.sample.cls, names), column.context)
+    return finished(
+        data, TensorMetadata(column.naming.sample.cls, names, attributes), column.context
+    )
 
 
 def of_pad(
@@ -36,7 +43,8 @@ def of_pad(
         table = np.array(
             lengths[0] if len(pad.dims) == 1 else list(zip(*lengths, strict=True)), np.int64
         )
-        made[pad.lengths] = _extra(table, like, (batch_dim, None)[: table.ndim])
+        note = pad.dims, tuple(sizes), pad.side, sum(map(sum, lengths))
+        made[pad.lengths] = _extra(table, like, (batch_dim, None)[: table.ndim], {PADDED: note})
     if pad.mask is not None:
         mask = masks_of(tuple(lengths[0]), sizes[0], pad.side == "left")
         for own, size in zip(lengths[1:], sizes[1:], strict=True):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import warnings
 from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
@@ -23,10 +24,11 @@ from ..tensor.containers import (
     leaves,
     rebuilt,
 )
-from ..tensor.names import Names, removed
+from ..tensor.names import Names, removed, replaced
 from ..tensor.parts import metadata_of, plain_data, with_metadata
 from .context import CollateError
-from .extras import INDEXES
+from .extents import Extents, extents_of
+from .extras import INDEXES, PADDED
 
 
 class Entries(list[object]):
@@ -76,6 +78,7 @@ def uncollate(batch: Any, /, *, batch_dim: str | None = None, **extents: object)
     :param batch_dim: the name of the batch dimension, if it is not ``"batch"`` and not first.
     :param extents: for a dimension, each sample's length or a mask, as in ``time=batch["mask"]``.
         Padding is removed, and a joined dimension is split. Padding on the left needs the mask.
+        The lengths of a :class:`Pad` of several dimensions are given whole, once for each.
     """
     tensors = [leaf for _, leaf in leaves(batch) if is_tensor(leaf)]
     for dim in extents:
@@ -85,15 +88,26 @@ def uncollate(batch: Any, /, *, batch_dim: str | None = None, **extents: object)
                 "with refine_names() or named()."
             )
     batch_dim = batch_dim or _batch_dim_of(tensors, extents)
-    places = {dim: _places(dim, given, batch_dim) for dim, given in extents.items()}
-    counts = {len(each) for each in places.values()}
+    found = extents_of(extents, batch_dim, list(map(names_of, tensors)))
+    counts = {len(each.places) for each in found.values()}
     if len(counts) > 1:
         raise CollateError(f"{' and '.join(extents)} are for different numbers of samples.")
     padded = {n for tensor in tensors if batch_dim in names_of(tensor) for n in names_of(tensor)}
-    padded |= {dim for dim, given in extents.items() if _as_tensor(given).ndim > 1}
-    splitter = _Splitter(batch_dim, places, padded)
+    padded |= {dim for dim, each in found.items() if each.padded_size is not None}
+    splitter = _Splitter(batch_dim, found, padded)
     splitter.count = counts.pop() if counts else splitter.count_in(batch, tensors)
-    return splitter.split(batch, ())
+    samples = splitter.split(batch, ())
+    if splitter.unnamed and any(batch_dim in names_of(tensor) for tensor in tensors):
+        fields = ", ".join(format_path("batch", path) for path in splitter.unnamed)
+        warnings.warn(
+            f"uncollate() has split {fields} only because the first size is {splitter.count}, "
+            f"the number of samples. If that is right, name that dimension {batch_dim!r}; in "
+            "names=, a number takes (). Leave a constant out of the batch.",
+            stacklevel=2,
+        )
+    for text in splitter.doubts.values():
+        warnings.warn(text, stacklevel=2)
+    return samples
 
 
 def _batch_dim_of(tensors: list[Tensor], extents: dict[str, object]) -> str:
@@ -104,38 +118,15 @@ def _batch_dim_of(tensors: list[Tensor], extents: dict[str, object]) -> str:
     return "batch"
 
 
-def _as_tensor(given: object) -> Tensor:
-    return plain_data(given).cpu() if isinstance(given, Tensor) else torch.as_tensor(given)
-
-
-def _places(dim: str, given: object, batch_dim: str) -> list[range | list[int]]:
-    """For each sample, where along `dim` its data is, were it padded."""
-    data = _as_tensor(given)
-    if data.ndim == 1 and not (data.is_floating_point() or data.dtype is torch.bool):
-        if bool((data < 0).any()):
-            raise CollateError(f"{dim}= holds a negative length.")
-        return [range(length) for length in data.tolist()]
-    names = names_of(given) if isinstance(given, Tensor) else ()
-    is_mask = data.ndim >= 2 and bool(((data == 0) | (data == 1)).all())
-    if not is_mask or (data.ndim > 2 and dim not in names):
-        raise CollateError(
-            f"{dim}= takes one length for each sample, or a mask of zeros and ones that has this "
-            f"dimension, but got sizes {tuple(data.shape)} of {data.dtype}."
-        )
-    first = names.index(batch_dim) if batch_dim in names else 0
-    mask = data.movedim((first, names.index(dim) if dim in names else 1 - first), (0, 1)).bool()
-    rows = mask.flatten(2).any(2) if mask.ndim > 2 else mask
-    found: list[list[int]] = [np.flatnonzero(row).tolist() for row in rows.numpy()]
-    runs = [range(at[0], at[-1] + 1) if at else range(0) for at in found]
-    return [run if len(run) == len(at) else at for run, at in zip(runs, found, strict=True)]
-
-
 class _Splitter:
     count: int
 
     def __init__(
-        self, batch_dim: str, places: dict[str, list[range | list[int]]], padded: set[str | None]
+        self, batch_dim: str, extents: dict[str, Extents], padded: set[str | None]
     ) -> None:
+        self.unnamed: list[Path] = []  # Fields that were split by their size alone.
+        self.doubts: dict[str, str] = {}  # By dimension.
+        self._extents, places = extents, {dim: each.places for dim, each in extents.items()}
         self._batch_dim, self._places, self._padded = batch_dim, places, padded
         self._marks: set[str | None] = {batch_dim, *places}
 
@@ -158,6 +149,7 @@ class _Splitter:
             return self._split_tensor(value, path)
         kind = kind_of(value)
         if isinstance(value, np.ndarray) and value.shape[:1] == (self.count,):
+            self.unnamed.append(path)
             return list(value)
         if kind is None:  # Such as None, or a model's cache.
             return [value] * self.count
@@ -182,10 +174,12 @@ class _Splitter:
         )
         attributes = dict(metadata.attributes or {})
         indexed = attributes.pop(INDEXES, None)
+        attributes.pop(PADDED, None)
         joined = self._joined_at(data, names, indexed is not None)
         own = metadata.names
         if joined is not None:
             lengths = list(map(len, self._places[str(names[joined])]))
+            self._compare_sizes(replaced(names, joined, None), data, path)
             parts = list(data.split(lengths, joined))
         else:
             at = names.index(self._batch_dim) if self._batch_dim in names else 0
@@ -193,6 +187,9 @@ class _Splitter:
                 return [tensor] * self.count  # A loss, or the offsets: no sample's own.
             if data.shape[at] != self.count or names[at] not in (None, self._batch_dim):
                 raise self._unsplittable(path, names, data, at)
+            if not any(names):
+                self.unnamed.append(path)
+            self._compare_sizes(names, data, path)
             parts, names = list(data.unbind(at)), removed(names, [at])
             own = None if own is None else removed(own, [at])
         parts = [self._cut(part, names, joined, i, path) for i, part in enumerate(parts)]
@@ -203,6 +200,13 @@ class _Splitter:
             with_metadata(part, metadata._replace(names=own, attributes=self._own(attributes, i)))
             for i, part in enumerate(parts)
         ]
+
+    def _compare_sizes(self, names: Names, data: Tensor, path: Path) -> None:
+        for name, size in zip(names, data.shape, strict=True):
+            if name is not None and name in self._extents:
+                self._extents[name].require_size(name, size, path)
+                if doubt := self._extents[name].doubt(name, size, path):
+                    self.doubts.setdefault(name, doubt)
 
     def _own(self, attributes: dict[str, object], position: int) -> dict[str, object]:
         return {

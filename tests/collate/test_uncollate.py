@@ -30,6 +30,7 @@ SIZE = st.integers(0, 3)
     st.booleans(),
 )
 @settings(max_examples=400)
+@pytest.mark.filterwarnings("ignore:uncollate.. has split")
 def test_it_inverts_collation(carrier, sizes, parts, side, rounding, batch_dim, time_major):
     def sample(steps, nodes, edges):
         ends = torch.randint(nodes, (2, edges))

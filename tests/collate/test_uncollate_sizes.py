@@ -1,0 +1,87 @@
+"""What uncollate does when the lengths are for another size, or a field has no names."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+from namedloader import CollateError, NamedCollate, NamedDataLoader, Pad, named, uncollate
+from support import first_batch, warned
+
+IMAGES = [named(torch.rand(1, h, w), "c", "h", "w") for h, w in [(4, 6), (7, 2), (3, 3)]]
+
+
+def padded(*dims, workers=0, **options):
+    pad = Pad(*dims or ("h", "w"), lengths="sizes", mask="mask", **options)
+    return first_batch(NamedDataLoader(IMAGES, 3, pad=pad, num_workers=workers, device="cpu"))
+
+
+def shapes(batch, **extents):
+    with warned() as texts:
+        found = [tuple(each.shape[1:]) for each in uncollate(batch, **extents)]
+    assert texts == []
+    return found
+
+
+@pytest.mark.parametrize("dims", ["hw", "wh"])
+@pytest.mark.parametrize("rounding", [{}, {"to": 16}])
+def test_lengths_of_two_dimensions(dims, rounding, workers):
+    images, sizes, _ = padded(*dims, workers=workers, **rounding)
+    assert shapes(images, h=sizes, w=sizes) == [(4, 6), (7, 2), (3, 3)]
+    assert shapes(images, w=sizes) == [(images.size("h"), w) for w in (6, 2, 3)]
+    for (image, size), original in zip(
+        uncollate([images, sizes], w=sizes, h=sizes), IMAGES, strict=True
+    ):
+        assert torch.equal(image, original)
+        assert vars(size).keys() == {"_names"}
+
+
+@pytest.mark.parametrize("given", [1, 2], ids=["lengths", "mask"])
+@pytest.mark.parametrize(("scale", "fix"), [(2, r"\* 2,"), (0.5, r"\* 8 // 16,")])
+def test_a_resized_output_is_an_error(given, scale, fix):
+    batch = padded(to=16)
+    output = {"logits": F.interpolate(batch[0], scale_factor=scale)}
+    with pytest.raises(CollateError, match=rf"\['logits'\].*padded size 16.*lengths {fix}"):
+        uncollate(output, h=batch[given], w=batch[given])
+
+
+def test_scaled_lengths_cut_it_right():
+    images, sizes, _ = padded(multiple_of=4)
+    output, expected = F.interpolate(images, scale_factor=2), [(8, 12), (14, 4), (6, 6)]
+    assert shapes(output, h=sizes * 2, w=sizes * 2) == expected
+    sizes *= 2
+    assert shapes(output, w=sizes, h=sizes) == expected
+
+
+def test_lengths_that_do_not_know_the_padded_size_get_a_warning():
+    images, sizes, _ = padded()
+    with pytest.warns(UserWarning, match="size 14 along 'h', but the longest of h= is 7"):
+        uncollate(F.interpolate(images, scale_factor=2), h=sizes[:, 0])
+
+
+@pytest.mark.parametrize("dims", ["h", "wh"])
+def test_a_column_is_never_guessed(dims):
+    images, sizes, _ = padded()
+    with pytest.raises(CollateError, match=r"cannot tell which.*lengths\[:, 0\]"):
+        uncollate(images, **dict.fromkeys(dims, sizes.clone()))
+
+
+def test_lengths_cannot_undo_padding_on_the_left():
+    images, sizes, mask = padded(side="left")
+    with pytest.raises(CollateError, match="padded on the left"):
+        uncollate(images, h=sizes)
+    assert torch.equal(uncollate(images, h=mask, w=mask)[2], IMAGES[2])
+
+
+@pytest.mark.parametrize("constant", [torch.ones(2), np.ones(2)])
+def test_an_unnamed_field_in_a_named_batch_gets_a_warning(constant):
+    with pytest.warns(UserWarning, match=r"batch\['weights'\] only because the first size is 2"):
+        uncollate({"x": named(torch.ones(2), "batch"), "weights": constant})
+
+
+def test_a_batch_with_all_its_names_or_none_gets_no_warning():
+    samples = [{"x": torch.ones(3), "y": 1, "file": "a"}] * 2
+    with warned() as texts:
+        for names in (None, {"x": ("f",), "y": ()}):
+            assert len(uncollate(NamedCollate(names=names)(samples))) == 2
+    assert texts == []
