@@ -19,6 +19,7 @@ from ..tensor.names import Names, NamingError, blank, firm, removed, shown, vali
 from ..tensor.parts import (
     TensorMetadata,
     is_foreign,
+    is_tv_tensor,
     loses_metadata_if_named,
     metadata_of,
     plain_data,
@@ -72,6 +73,7 @@ class Alignment:
             Naming.of(path, specs, TensorMetadata(cls, names), ndim, batch_at), context, tensors
         )
         self.column.is_foreign = names is None and any(map(is_foreign, tensors))
+        self.column.is_class_mask = is_tv_tensor(values[self._model], "Mask")
         held = [metadata.attributes or {} for metadata in found]
         keys = dict.fromkeys(key for attributes in held for key in attributes)
         self.column.attributes = {key: [each.get(key) for each in held] for key in keys}
@@ -148,8 +150,17 @@ class Alignment:
             batch_at = names.index(specs.batch_dim)
             names = removed(names, [batch_at])
         if specs.names is None:  # `...` passes over what it does not fit.
-            fits = _order(firm(self._own[self._model]), names) is not None
-            if not fits or any(map(loses_metadata_if_named, self._tensors)):
+            if _order(firm(self._own[self._model]), names) is None:
+                return None, None
+            if (foreign := next(filter(loses_metadata_if_named, self._tensors), None)) is not None:
+                field = describe_field(self._path)
+                self._context.warn(
+                    f"unnamed {field}",
+                    f"{field} is left unnamed by the '...' in names=, since a "
+                    f"{type(foreign).__name__} would lose its own metadata. So pad= and concat= "
+                    "pass it over. Convert it with .as_subclass(torch.Tensor) to have it named, "
+                    "or give the field None in names=.",
+                )
                 return None, None
         return names, batch_at
 

@@ -58,6 +58,7 @@ class Column:
     rows: Rows | None = None
     attributes: dict[str, object] | None = None  # Each a list, with an entry for each sample.
     is_foreign = False
+    is_class_mask = False  # Its samples were torchvision's Masks.
     result: Tensor
 
     def __init__(

@@ -10,11 +10,11 @@ from torch import Tensor
 from ..tensor.arrays import from_array, holds_numbers, is_data_array, is_xarray_dataset
 from ..tensor.carriers import named
 from ..tensor.containers import Kind, Path, items_of, kind_of, rebuilt
-from ..tensor.parts import TensorMetadata, metadata_of, plain_data
+from ..tensor.parts import TensorMetadata, is_tv_tensor, metadata_of, plain_data, type_is_lost
 from . import checks
 from .align import Alignment, is_array
 from .column import finished
-from .context import CollateContext
+from .context import CollateContext, describe_field
 from .numbers import alone, list_rank
 from .specs import Specs, for_children, require_none, require_somewhere
 
@@ -92,6 +92,13 @@ class Conversion:
         if metadata.names is None or (specs.names is None and specs.other_names is None):
             is_kept = self._keeps_types or isinstance(value, (int, float))
             return value if is_kept and not isinstance(value, np.float64) else self._as_it_is(value)
+        if is_tv_tensor(value):  # Stacking would have dropped the type in any case.
+            field = describe_field(path)
+            self._context.warn(
+                f"type of {field}",
+                f"{field}: {type_is_lost(value)} If a transform follows, give the field None in "
+                "names=. Otherwise return x.as_subclass(torch.Tensor) from the dataset.",
+            )
         lists: dict[str, Any] = column.attributes or {}
         own = {key: each[0] for key, each in lists.items()}
         view = plain_data(column.tensors[0]).as_subclass(Tensor)

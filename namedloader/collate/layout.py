@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._torch_private import subclasses_disabled
 from ..limits import memory_limit
-from ..tensor.containers import format_path
+from ..tensor.containers import Path, format_path
 from . import extras
 from .column import Column
 from .context import CollateContext, CollateError, describe_field
@@ -98,6 +98,9 @@ class Layout:
                 f"Pad's to={size}. Raise to=, or pass truncate=True.",
                 position,
             )
+        for extent in extents:
+            if extent.column.is_class_mask and min(extent.sizes) < size:
+                _warn_of_class_zero(pad, self.rules[dim].number, extent.ragged, context)
         if len(extents) > 1:
             _warn_of_filled_masks(pad, extents, context)
             if pad.lengths is None and pad.mask is None and (found := _difference(dim, extents)):
@@ -188,6 +191,25 @@ def _agreed(dim: str, extents: list[Extent]) -> Sequence[int]:
     return extents[0].sizes
 
 
+def _mirrored(path: Path, value: object) -> object:
+    for key in reversed(path):
+        value = {str(key) if isinstance(key, str) else key: value}
+    return value
+
+
+def _warn_of_class_zero(pad: Pad, number: int, ragged: Ragged, context: CollateContext) -> None:
+    naming = ragged.column.naming
+    is_chosen = pad.has_value and naming.specs.fills[number] is not None
+    if not is_chosen and ragged.dtype is not torch.bool:
+        field = describe_field(naming.path)
+        context.warn(
+            f"class 0 in {field}",
+            f"{field} is a Mask, and is padded with 0, which a loss takes for a real class. Give "
+            f"Pad the loss's ignore_index, as in value={_mirrored(naming.path, 255)!r}, or "
+            f"value={_mirrored(naming.path, 0)!r} if you mean that class.",
+        )
+
+
 def _warn_of_filled_masks(pad: Pad, extents: list[Extent], context: CollateContext) -> None:
     """One number for every field also fills an attention mask, which then hides nothing."""
     if not isinstance(pad.value, numbers.Number) or not pad.value:
@@ -195,9 +217,7 @@ def _warn_of_filled_masks(pad: Pad, extents: list[Extent], context: CollateConte
     masks = [e.column.naming.path for e in extents if _is_like_a_mask(e.ragged)]
     others = [e.column.naming.path for e in extents if e.column.naming.path not in masks]
     if masks and others:
-        spec: object = pad.value
-        for key in reversed(others[0]):
-            spec = {str(key) if isinstance(key, str) else key: spec}
+        spec = _mirrored(others[0], pad.value)
         filled, meant = (", ".join(format_path("", p) for p in each) for each in (masks, others))
         context.warn(
             f"value of {pad.dims}",

@@ -14,6 +14,13 @@ from ..tensor.names import validated
 Sizes = int | tuple[int, ...] | None
 
 
+class _DefaultZero(int):
+    """Tells a value that was left out from a 0 that was chosen."""
+
+
+_DEFAULT_ZERO: object = _DefaultZero()
+
+
 def _dimension_names(owner: str, dims: tuple[object, ...]) -> None:
     if not dims or not all(isinstance(dim, str) for dim in dims):
         raise TypeError(f"{owner} takes dimension names, as in {owner}('time'), but got {dims}.")
@@ -62,11 +69,12 @@ class Pad:
     lengths: str | None
     mask: str | None
     truncate: bool = False  # The default serves pickles from before there was this option.
+    has_value = True  # Whether value= was given. Not a field: Pad('h') == Pad('h', value=0).
 
     def __init__(
         self,
         *dims: str,
-        value: object = 0,
+        value: object = _DEFAULT_ZERO,
         side: Literal["left", "right"] = "right",
         multiple_of: Sizes = None,
         to: Sizes = None,
@@ -81,6 +89,8 @@ class Pad:
             raise ValueError(f"Pad's side= is 'left' or 'right', not {side!r}.")
         if not isinstance(value, (numbers.Number, Mapping, tuple, list)):
             raise TypeError(f"Pad's value= is a number or mirrors the sample, but got {value!r}.")
+        if value is _DEFAULT_ZERO:
+            vars(self)["has_value"], value = False, 0
         vars(self).update(dims=dims, value=value, side=side, lengths=lengths, mask=mask)
         vars(self).update(multiple_of=multiple_of, to=to, truncate=truncate)
         if truncate and all(size is None for _, size in size_rules(self)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from types import EllipsisType
 from typing import Any
 
@@ -18,7 +19,7 @@ from .base import as_named, is_adoptable, operand_names
 from .containers import map_leaves
 from .named_tensor import NamedTensor
 from .names import Name, Names, blank, settled, validated, visible, with_ellipsis_filled
-from .parts import loses_metadata_if_named, metadata_of, plain_data
+from .parts import is_tv_tensor, loses_metadata_if_named, metadata_of, plain_data, type_is_lost
 
 
 def named(data: Tensor | npt.ArrayLike, *names: Name | EllipsisType | Names) -> NamedTensor:
@@ -45,6 +46,12 @@ def named(data: Tensor | npt.ArrayLike, *names: Name | EllipsisType | Names) -> 
     with subclasses_disabled():
         source = native.stripped(tensor) if is_eager and native.has_names(tensor) else tensor
         result = as_named(cls, source, _chosen(names, current, tensor.ndim))
+    if is_eager and is_tv_tensor(tensor):
+        warnings.warn(
+            f"{type_is_lost(tensor)} Name it after the last transform: with the loader's names=, "
+            "or as named(x.as_subclass(torch.Tensor), ...).",
+            stacklevel=2,
+        )
     if is_eager and vars(tensor):
         vars(result).update(metadata_of(tensor).of_a_result().attributes or {})
     return result

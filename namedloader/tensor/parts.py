@@ -105,8 +105,21 @@ def is_foreign(tensor: Tensor) -> bool:
 
 def loses_metadata_if_named(tensor: Tensor) -> bool:
     """Any other library's type may, except torchvision's labels for images, videos and masks."""
-    label = getattr(sys.modules.get("torchvision.tv_tensors"), "TVTensor", ())
-    return is_foreign(tensor) and not (isinstance(tensor, label) and has_only_names(tensor))
+    return is_foreign(tensor) and not (is_tv_tensor(tensor) and has_only_names(tensor))
+
+
+def is_tv_tensor(value: object, kind: str = "TVTensor") -> bool:
+    """Whether it has one of the types by which torchvision's transforms tell what to do."""
+    return isinstance(value, getattr(sys.modules.get("torchvision.tv_tensors"), kind, ()))
+
+
+def type_is_lost(tensor: Tensor) -> str:
+    """What to say of a tv_tensor that is named. A class that was both would be wrong: torchvision
+    drops the names in each transform, and our operations would make every result an image."""
+    return (
+        f"a named tensor is no longer a tv_tensors.{type(tensor).__name__}, so torchvision's "
+        "transforms may pass it over, or treat it as an image."
+    )
 
 
 def has_only_names(tensor: Tensor) -> bool:
