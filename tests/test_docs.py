@@ -1,4 +1,4 @@
-"""Every snippet runs: most here, two pages in `frameworks`, and the README's setup in `install`."""
+"""Every snippet runs: most here, some pages in `frameworks`, the README's setup in `install`."""
 
 import os
 import subprocess
@@ -28,7 +28,7 @@ def start_shell(command, **variables):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in WITH_PYTHON if page.stem not in ("frameworks", "recipes")],
+    [page for page in WITH_PYTHON if page.stem not in ("frameworks", "images", "recipes")],
     ids=lambda page: page.stem,
 )
 def test_python_snippets(page, tmp_path):
