@@ -1,7 +1,6 @@
-"""`ranks=` and budgets under Accelerate. This also runs on the oldest that we support."""
+"""`ranks=` and budgets under Accelerate. test_two_ranks.py runs these in two processes."""
 
 import itertools
-import sys
 
 import accelerate
 import pytest
@@ -12,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
 from namedloader import Budget, NamedDataLoader
 from namedloader.integrations import prepare, skip_first_batches, upgrade
-from support import Calls, run_python, torchrun, warned
+from support import Calls, warned
 
 SIZES = [1 + i % 7 for i in range(21)]
 
@@ -169,13 +168,3 @@ def check_all():
 
 def test_one_process():
     check_all()
-
-
-def test_two_processes():
-    assert run_python(*torchrun(), __file__).count("all is well") == 2
-
-
-if __name__ == "__main__":
-    check_all()
-    sys.stdout.write("all is well\n")
-    torch.distributed.destroy_process_group()

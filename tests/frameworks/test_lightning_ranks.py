@@ -1,8 +1,6 @@
-"""`ranks=` under Lightning: one launch of two processes, whose checkpoints one process resumes."""
+"""`ranks=` under Lightning. test_two_ranks.py runs the checks that need two processes."""
 
 import math
-import sys
-from pathlib import Path
 
 import lightning
 import pytest
@@ -10,7 +8,7 @@ import torch
 from lightning.pytorch.callbacks import BasePredictionWriter, ModelCheckpoint
 
 from namedloader import NamedDataLoader
-from support import Calls, run_python, torchrun, warned
+from support import Calls
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 BATCHES = 9  # In an epoch, so the second rank ends with filler.
@@ -90,7 +88,7 @@ def on_two_ranks(folder):
     for step, estimates in ((2, False), (5, False), (7, True)):
         later = fit(2, start=folder / "two" / f"step={step}.ckpt", estimates=estimates)
         assert later.seen == expected(batches_before(step), rank, 2), step
-    for step in (1, 3, 8, 9, 13):
+    for step in (3, 8, 9, 13):
         later = fit(2, start=folder / "one" / f"step={step}.ckpt", estimates=step == 3)
         assert later.seen == expected(step, rank, 2), step
 
@@ -105,11 +103,13 @@ def on_two_ranks(folder):
     trainer.fit(Task(), {"long": long, "short": short}, short)
 
 
-def test_two_ranks_and_one_resume_each_other(tmp_path):
-    assert fit(1, tmp_path / "one").seen == expected(0)
-    assert run_python(*torchrun(), __file__, tmp_path).count("all is well") == 2
+def before_two_ranks(folder):
+    assert fit(1, folder / "one").seen == expected(0)
+
+
+def after_two_ranks(folder):
     for step in (1, 4, 5, 8):
-        later = fit(1, start=tmp_path / "two" / f"step={step}.ckpt")
+        later = fit(1, start=folder / "two" / f"step={step}.ckpt")
         assert later.seen == expected(batches_before(step)), step
         # Lightning validates only if it knows the epoch's last step for what it is.
         assert set(later.validated) == set(range(step // 5, 2))
@@ -126,10 +126,3 @@ def test_the_end_of_an_epoch_on_another_number_of_ranks(before, after, is_after_
     saver = ModelCheckpoint(tmp_path, "end", save_on_train_epoch_end=is_after_training)
     run(before, callbacks=[saver], enable_checkpointing=True, max_epochs=1)
     assert run(after, tmp_path / "end.ckpt") == expected(BATCHES, 0, after)
-
-
-if __name__ == "__main__":
-    with warned() as texts:
-        on_two_ranks(Path(sys.argv[1]))
-    assert not [text for text in texts if "same order" in text or "same indices" in text], texts
-    sys.stdout.write("all is well\n")

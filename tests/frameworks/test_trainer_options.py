@@ -1,7 +1,8 @@
-"""`TrainerMixin.loader_options`, and evaluation with batches of several sizes."""
+"""`TrainerMixin.loader_options`, and evaluation with batches of several sizes.
 
-import sys
-from pathlib import Path
+test_two_ranks.py runs these in two processes.
+"""
+
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from torch.utils.data import IterableDataset
 
 from namedloader import Budget, NamedDataLoader
 from namedloader.integrations import TrainerMixin
-from support import Calls, run_python, torchrun, warned
+from support import Calls, warned
 
 SIZES = [1 + i % 7 for i in range(21)]
 
@@ -154,13 +155,3 @@ def check_all(folder):
 
 def test_one_process(tmp_path):
     check_all(tmp_path)
-
-
-def test_two_processes(tmp_path):
-    assert run_python(*torchrun(), __file__, tmp_path).count("all is well") == 2
-
-
-if __name__ == "__main__":
-    check_all(Path(sys.argv[1]))
-    sys.stdout.write("all is well\n")
-    torch.distributed.destroy_process_group()
