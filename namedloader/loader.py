@@ -21,6 +21,7 @@ from .collate.transformed import BatchTransform, joined, transform_of
 from .data.corpus import corpus_of
 from .device import targets
 from .integrations import callers
+from .integrations.options import chosen
 from .order.base import Order
 from .order.budget import allow_skipping, batch_by_size
 from .order.kinds import order_for
@@ -122,7 +123,14 @@ class NamedDataLoader(HookedLoader[T]):
         given = RunOptions(seed, max_skipped, worker_method, budget, ranks, uneven, index)
         given = given._replace(batch_transform=transform_of(collate_fn, batch_transform))
         given = given._replace(concurrent_reads=concurrent_reads, pack=pack)
-        given = callers.with_options_of_original(self, given)
+        if (original := callers.original_of(self)) is not None:
+            # Lightning passes only the options that `__init__` names, never `shuffle` or "auto".
+            given = given._replace(**chosen(original._run_options()) | chosen(given))
+            num_workers = "auto" if original._is_tuned() else num_workers
+            shuffle = shuffle or "_shuffles_stream" in vars(original)
+            if given.pack is not None and batch_sampler is not None:  # It is about to predict.
+                batch_size, sampler = original.batch_size, vars(batch_sampler)["sampler"]
+                batch_sampler = None
         options, budget = _validated(given, dataset), given.budget
         shuffles_stream = bool(shuffle) and corpus_of(dataset) is not None
         batched = batch_size is not None or batch_sampler is not None or budget is not None
@@ -162,7 +170,7 @@ class NamedDataLoader(HookedLoader[T]):
             if not hasattr(type(self), name):  # A subclass may have its own use for the name.
                 vars(self).setdefault(name, value)
         self.__options, self.__run = options, History()
-        if isinstance(num_workers, str) or callers.is_copy_of_tuned(self):
+        if isinstance(num_workers, str):
             self.num_workers = "auto"  # type: ignore[assignment]
         if options.pack is not None:
             Settings.of(self, options)  # It refuses what cannot be packed.
@@ -209,7 +217,7 @@ class NamedDataLoader(HookedLoader[T]):
     @HookedLoader.multiprocessing_context.getter  # type: ignore[attr-defined, untyped-decorator]
     def multiprocessing_context(self) -> object:
         # Accelerate calls no method when it rebuilds a loader, but it does read this property.
-        callers.before_rebuild(self._run_options(), self.dataset)
+        callers.before_rebuild(self)
         return super().multiprocessing_context
 
     def _run_options(self) -> RunOptions:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import inspect
+import itertools
 import numbers
 import sys
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -61,7 +62,9 @@ def upgrade(loader: DataLoader[Any], **options: Any) -> Any:
     upgraded = _upgraded(base, options)
     if upgraded is not base:
         is_shared = any(getattr(s, "num_processes", 1) > 1 for s in layers_of(index_sampler(base)))
-        if is_shared and length_of(upgraded) is None and length_of(base) is not None:
+        loses_length = is_shared and length_of(upgraded) is None and length_of(base) is not None
+        is_shared_stream = getattr(base.dataset, "num_processes", 1) > 1
+        if loses_length or (is_shared_stream and options.get("pack") is not None):
             raise ValueError(
                 "with these options the ranks would take different numbers of steps. Give them "
                 "and ranks='auto' to a NamedDataLoader, and that to "
@@ -156,6 +159,23 @@ def skip_first_batches(loader: DataLoader[Any], num_batches: int = 0) -> Any:
     return _adapted(rest, shorter)
 
 
+def batches_after(prepared: Any, count: int, per_step: int) -> Iterator[object]:
+    """Read and drop batches through as many epochs as it takes, and give the rest of the last.
+    From then on, the loader's `set_epoch` counts from that epoch.
+
+    :param per_step: an epoch's short last step counts as this many batches, like any other.
+    """
+    for epoch in itertools.count():
+        vars(prepared)["_epochs_skipped"], read = epoch, 0
+        prepared.set_epoch(0)
+        for read, batch in enumerate(prepared, 1):
+            if read > count:
+                yield batch
+        if read > count or not read:
+            return
+        count -= read + -read % per_step
+
+
 def is_prepared(loader: object) -> bool:
     # Accelerate's wrappers pose as what they wrap, so isinstance() would not tell.
     return any(cls.__module__.startswith("accelerate.") for cls in type(loader).__mro__)
@@ -163,9 +183,7 @@ def is_prepared(loader: object) -> bool:
 
 def refuses_rebuild(loader: object) -> bool:
     """Whether it is a loader of ours with options that Accelerate would lose."""
-    return isinstance(loader, NamedDataLoader) and bool(
-        lost_in_rebuild(loader._run_options(), loader.dataset)
-    )
+    return isinstance(loader, NamedDataLoader) and bool(lost_in_rebuild(loader))
 
 
 def upgrade_like(original: object, rebuilt: DataLoader[Any]) -> Any:
@@ -241,10 +259,11 @@ class _Adapter:
         is_uncounted = is_over and prepared.iteration == self._began_at
         return state | {"iteration": prepared.iteration + is_uncounted}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         self._base.load_state_dict(state_dict)
+        state = state_dict[0] if isinstance(state_dict, Sequence) else state_dict
         # Accelerate gives this number to the sampler, which would go back to epoch 0.
-        self.prepared.iteration = state_dict.get("iteration", self.prepared.iteration)
+        self.prepared.iteration = state.get("iteration", self.prepared.iteration)
         self._began_at = None
 
     def begin(self) -> None:
@@ -255,6 +274,7 @@ class _Adapter:
         """Each `iter()` calls this too, after `begin`. That number stands still if a loop is left
         early, so only the program's own is passed on."""
         is_own, self._is_beginning = not self._is_beginning, False
+        epoch += vars(self.prepared).get("_epochs_skipped", 0) if is_own else 0
         type(self.prepared).set_epoch(self.prepared, epoch)
         if is_own:
             self._pass_on(int(epoch))

@@ -12,7 +12,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.utils.data import DistributedSampler
 
@@ -22,9 +22,11 @@ from ..order.kinds import order_for
 from ..resume.position import Resumption
 from ..run.checkpoint import Moment, load_state
 from ..run.history import History
-from ..settings import RunOptions, Settings
+from ..settings import Settings
 from .gathering import gather_exactly
-from .options import chosen, lost_in_rebuild
+from .options import HasOptions, lost_in_rebuild
+
+T = TypeVar("T")
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
@@ -47,9 +49,14 @@ def before_iter(loader: object, settings: Settings, history: History) -> None:
     _follow_lightning(loader, settings, history)
     if "_is_read_ahead" in vars(loader):
         # Accelerate has prepared it, and means the ranks that it does not divide to read alike.
-        history.mute("same indices")
+        _mute_alike(history)
     else:
         _require_gatherable(loader, settings)
+
+
+def _mute_alike(history: History) -> None:
+    history.mute("same indices")
+    history.mute("undivided corpus")
 
 
 # ---- Lightning ----
@@ -60,20 +67,8 @@ def _trainer_within(loop: str, *methods: str) -> Any:
     return next((each["self"].trainer for each in found if each is not None), None)
 
 
-def with_options_of_original(loader: object, given: RunOptions) -> RunOptions:
-    """If Lightning is building this loader from another, add the options that it has left out.
-    It passes only those that `__init__` names, and a subclass may take them as `**kwargs`."""
-    if (original := _original_of(loader)) is None:
-        return given
-    return given._replace(**chosen(original._run_options()) | chosen(given))
-
-
-def is_copy_of_tuned(loader: object) -> bool:
-    """Lightning passes on `num_workers` as it reads, which is never "auto"."""
-    return (original := _original_of(loader)) is not None and original._is_tuned()
-
-
-def _original_of(loader: object) -> Any:
+def original_of(loader: T) -> T | None:
+    """The loader from which Lightning is building this one, if it is."""
     for package in (*_PACKAGES, "lightning.fabric", "lightning_fabric"):
         rebuilding = _locals_within(f"{package}.utilities.data", "_update_dataloader")
         if rebuilding is not None and type(rebuilding["dataloader"]) is type(loader):
@@ -160,7 +155,7 @@ def _mute_false_alarms(history: History) -> None:
         # It sets the sampler's epoch itself, and may validate or cycle several times in one.
         history.mute("same order")
         if (trainer.distributed_sampler_kwargs or {}).get("num_replicas") == 1:
-            history.mute("same indices")  # The ranks hold parts of one model.
+            _mute_alike(history)  # The ranks hold parts of one model.
 
 
 def _require_true_indices(settings: Settings) -> None:
@@ -211,9 +206,9 @@ def _withheld_state(trainer: Any, loader: object) -> Mapping[str, Any] | None:
 # ---- Accelerate, and the Hugging Face Trainer ----
 
 
-def before_rebuild(options: RunOptions, dataset: object) -> None:
+def before_rebuild(loader: HasOptions) -> None:
     """If Accelerate is copying a loader's arguments into a stock one, refuse to lose any."""
-    if lost := lost_in_rebuild(options, dataset):
+    if lost := lost_in_rebuild(loader):
         ours = {
             "prepare_data_loader": "prepare(accelerator, loader)",
             "skip_first_batches": "skip_first_batches(loader, count)",
@@ -222,10 +217,10 @@ def before_rebuild(options: RunOptions, dataset: object) -> None:
             if _locals_within("accelerate.data_loader", function) is not None:
                 raise ValueError(
                     f"Accelerate would make a stock loader of this one, and lose its "
-                    f"{'=, '.join(lost)}=. Call namedloader.integrations.{call} instead. With "
+                    f"{', '.join(lost)}. Call namedloader.integrations.{call} instead. With "
                     "a Trainer, list namedloader.integrations.TrainerMixin first among its bases."
                 )
-    elif options.budget is not None:
+    elif loader._run_options().budget is not None:
         preparing = _locals_within("accelerate.accelerator", "prepare_data_loader")
         if preparing is not None:
             evaluating = _locals_within("transformers.trainer", "evaluate", "predict")

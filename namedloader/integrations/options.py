@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Protocol
 
 from torch.utils.data import IterableDataset
 
@@ -12,16 +12,32 @@ from ..settings import RunOptions
 REAPPLIED = ("seed", "max_skipped", "worker_method")
 
 
+class HasOptions(Protocol):
+    """A NamedDataLoader, whose module imports this one."""
+
+    @property
+    def dataset(self) -> object: ...
+
+    def _run_options(self) -> RunOptions: ...
+
+    def _is_tuned(self) -> bool: ...
+
+
 def chosen(options: RunOptions) -> dict[str, Any]:
     """Those that are not at their defaults."""
     defaults = RunOptions._field_defaults
     return {name: value for name, value in options._asdict().items() if value != defaults[name]}
 
 
-def lost_in_rebuild(options: RunOptions, dataset: object) -> list[str]:
+def lost_in_rebuild(loader: HasOptions) -> list[str]:
     """The options that Accelerate's stock loader would lack. A new one counts unless listed."""
     # Accelerate keeps `collate_fn`, which holds the transform, and a budget's batch sampler.
     kept = [*REAPPLIED, "batch_transform"]
-    if not isinstance(dataset, IterableDataset):
+    if not isinstance(loader.dataset, IterableDataset):
         kept.append("budget")
-    return [name for name in chosen(options) if name not in kept]
+    lost = [f"{name}=" for name in chosen(loader._run_options()) if name not in kept]
+    others = {
+        "shuffle=": "_shuffles_stream" in vars(loader),
+        "num_workers='auto'": loader._is_tuned(),
+    }
+    return lost + [name for name, is_given in others.items() if is_given]

@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from ..collate.collator import DEFAULTS, collator_behind
 from ..inspection import layers_of
 from ..loader import NamedDataLoader
+from ..order.base import length_of
 from .accelerate import (
+    batches_after,
     is_prepared,
     prepare,
     refuses_rebuild,
@@ -37,6 +40,7 @@ class TrainerMixin:
 
     accelerator: Any
     args: Any
+    data_collator: Any
     gather_function: Callable[[Any], Any]
     __loss_rows: int | None = None  # Of the batch whose loss is the next thing to be gathered.
 
@@ -47,11 +51,16 @@ class TrainerMixin:
             require_equal_steps(base, "training")
         return loader
 
-    def get_resumed_dataloader(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        if refuses_rebuild(getattr(dataloader, "base_dataloader", dataloader)):
-            return skip_first_batches(dataloader, *args, **kwargs)
-        resumed = super().get_resumed_dataloader(dataloader, *args, **kwargs)  # type: ignore[misc]
-        return upgrade_like(dataloader, resumed)
+    def get_resumed_dataloader(
+        self, dataloader: Any, num_batches: int, *args: Any, **kw: Any
+    ) -> Any:
+        if not refuses_rebuild(getattr(dataloader, "base_dataloader", dataloader)):
+            resumed = super().get_resumed_dataloader(dataloader, num_batches, *args, **kw)  # type: ignore[misc]
+            return upgrade_like(dataloader, resumed)
+        if is_prepared(dataloader) and length_of(dataloader) is None:
+            # Without a length, the Trainer takes all its steps so far for those of epoch 0.
+            return batches_after(dataloader, num_batches, self.args.gradient_accumulation_steps)
+        return skip_first_batches(dataloader, num_batches)
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         make = functools.partial(super().get_eval_dataloader, *args, **kwargs)  # type: ignore[misc]
@@ -60,8 +69,10 @@ class TrainerMixin:
 
     def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         make = functools.partial(super().get_test_dataloader, *args, **kwargs)  # type: ignore[misc]
-        # A prediction is matched to its sample by its place, so none may be skipped.
-        return _loader(self, make, _without(self.loader_options, *_TRAINING_ONLY, "max_skipped"))
+        # A prediction is matched to its sample by its place, so none is skipped or packed.
+        packing = () if self.loader_options.get("pack") is None else ("pack", *DEFAULTS)
+        options = _without(self.loader_options, *_TRAINING_ONLY, "max_skipped", *packing)
+        return _loader(self, make, options)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if holds_filler(dataloader) is not None:
@@ -94,6 +105,8 @@ def _loader(trainer: TrainerMixin, make: Callable[[], Any], options: dict[str, A
         options = {"batch_size": 1, "drop_last": False} | options
     if "shuffle" in options:
         options = {"sampler": None} | options
+    if options.get("pack") is not None or not options.keys().isdisjoint(DEFAULTS):
+        options = _collation(trainer.data_collator) | options
     # The Trainer makes a loader and prepares it in one call, so we step in between the two.
     vars(accelerator)["prepare_data_loader"] = functools.partial(_prepared, trainer, options)
     try:
@@ -104,6 +117,15 @@ def _loader(trainer: TrainerMixin, make: Callable[[], Any], options: dict[str, A
     loader = upgrade(loader, **({} if is_ours else options))
     is_bare = not is_prepared(loader) and isinstance(loader, NamedDataLoader)
     return prepare(accelerator, loader) if is_bare and loader._run_settings().divides else loader
+
+
+def _collation(collator: object) -> dict[str, Any]:
+    """Ours in place of the Trainer's default, and without its wrapper that removes columns."""
+    from transformers import DataCollatorWithPadding, default_data_collator
+
+    if collator is default_data_collator or type(collator) is DataCollatorWithPadding:
+        return {"collate_fn": None}
+    return {} if collator_behind(collator) is None else {"collate_fn": collator}
 
 
 def _prepared(

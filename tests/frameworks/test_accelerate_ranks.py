@@ -14,6 +14,7 @@ from namedloader.integrations import prepare, skip_first_batches, upgrade
 from support import Calls, warned
 
 SIZES = [1 + i % 7 for i in range(21)]
+IS_RECENT = Version(accelerate.__version__) >= Version("1.16")
 
 
 def accelerator_with(**config):
@@ -50,6 +51,7 @@ def check_division_and_skipping():
         (rows, {"batch_size": 2, "shuffle": True, "num_workers": 1, "persistent_workers": True}),
         (rows, {"batch_size": 2, "sampler": WeightedRandomSampler(SIZES, 21), "uneven": "drop"}),
         (rows, {"shuffle": True, "budget": Budget("t", 12, sizes=SIZES)}),
+        (rows, {"batch_size": 2, "shuffle": True, "num_workers": "auto"}),
         (rows, {"batch_size": None, "shuffle": True}),
     ]
     for dataset, options in setups:
@@ -69,8 +71,8 @@ def check_division_and_skipping():
             rest = skip_first_batches(skip_first_batches(source, 1), count - 1)
             rest.set_epoch(1)
             assert len(rest) == len(epochs[1][count:])
-            # Old releases of Accelerate give one None for an empty loader.
-            assert values(filter(None, rest)) == epochs[1][count:]
+            # Old releases of Accelerate cannot iterate any empty loader.
+            assert not (len(rest) or IS_RECENT) or values(rest) == epochs[1][count:]
             source.set_epoch(2)
             assert values(source) == epochs[2]
 
@@ -108,9 +110,10 @@ def check_gathering():
     assert torch.cat([accelerator.gather_for_metrics(b) for b in stock]).tolist() == [*range(9)]
 
     # Older releases refuse to even out batches that have no one size.
-    evens = Version(accelerate.__version__) >= Version("1.16")
-    for sizes, change in itertools.product([SIZES, [12] * 5][: 1 + evens], (upgrade, lambda x: x)):
-        accelerator = accelerator_with(even_batches=evens)
+    for sizes, change in itertools.product(
+        [SIZES, [12] * 5][: 1 + IS_RECENT], (upgrade, lambda x: x)
+    ):
+        accelerator = accelerator_with(even_batches=IS_RECENT)
         loader = NamedDataLoader(range(len(sizes)), budget=Budget("t", 12, sizes=sizes))
         found = gathered(accelerator, change(accelerator.prepare(loader)))
         assert sorted(found) == list(range(len(sizes)))

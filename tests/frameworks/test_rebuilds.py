@@ -7,7 +7,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 
-from namedloader import Budget, NamedDataLoader, unnamed
+from namedloader import Budget, NamedDataLoader, Pack, unnamed
 from namedloader.integrations import prepare, skip_first_batches
 from namedloader.integrations.options import REAPPLIED
 from namedloader.settings import RunOptions
@@ -31,9 +31,12 @@ USES = {
     "worker_method": {"worker_method": "thread", "num_workers": 1},
     "budget": {"budget": Budget("t", 8, sizes=SIZES), "batch_size": 1},
     "ranks": {"ranks": (1, 2)},
-    "uneven": {"ranks": (1, 4), "uneven": "drop"},
+    "uneven": {"ranks": (1, 2), "batch_size": 1, "uneven": "drop"},
     "index": {"index": "id"},
     "batch_transform": {"batch_transform": doubled},
+    "concurrent_reads": {"concurrent_reads": 2},
+    "pack": {"pack": Pack("t", 4), "pad": None},
+    "num_workers": {"num_workers": "auto", "seed": 3},
 }
 
 
@@ -70,6 +73,7 @@ def test_lightning_keeps_it(name, cls):
     found = trainer.predict(Predictor(), loader := loader_with(name, cls))
     assert trainer.predict_dataloaders is not loader
     assert trainer.predict_dataloaders._run_options() == loader._run_options()
+    assert trainer.predict_dataloaders.stats().is_tuned == (name == "num_workers")
     assert values(found) == values(loader_with(name))
 
 
@@ -79,6 +83,7 @@ def test_our_prepare_and_skipping_keep_it(name):
     assert values(loader) == values(loader_with(name))
     rest = skip_first_batches(loader, 1)
     assert values(rest) == values(loader_with(name))[1:]
+    assert rest.stats().is_tuned == (name == "num_workers")
     # A budget may be in the batch sampler alone.
     assert name == "budget" or rest._run_options() == original._run_options()
 

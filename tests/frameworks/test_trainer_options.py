@@ -3,7 +3,6 @@
 test_two_ranks.py runs these in two processes.
 """
 
-
 import numpy as np
 import pytest
 import torch

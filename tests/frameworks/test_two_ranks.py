@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import test_accelerate_ranks
+import test_corpora
 import test_lightning_ranks
 import test_trainer_options
 import torch
@@ -12,9 +13,11 @@ from support import run_python, torchrun, warned
 
 
 def test_each_framework_divides_once_and_resumes(tmp_path):
+    test_corpora.write_files(tmp_path)
     test_lightning_ranks.before_two_ranks(tmp_path)
     assert run_python(*torchrun(), __file__, tmp_path).count("all is well") == 2
     test_lightning_ranks.after_two_ranks(tmp_path)
+    test_corpora.after_two_ranks(tmp_path)
 
 
 if __name__ == "__main__":
@@ -24,5 +27,6 @@ if __name__ == "__main__":
     assert not [text for text in texts if "same order" in text or "same indices" in text], texts
     test_accelerate_ranks.check_all()
     test_trainer_options.check_all(folder)
+    test_corpora.check_all(folder, 2)
     sys.stdout.write("all is well\n")
     torch.distributed.destroy_process_group()
