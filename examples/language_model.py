@@ -1,66 +1,85 @@
-"""Fine-tune DistilGPT2 for a few steps on Python's own documentation, in batches of like length.
+"""Train DistilGPT2 for a few steps on a packed mixture of Python's documentation and its source.
 
-It downloads the model from Hugging Face.
+It downloads the model from Hugging Face. Run it again to go on from its checkpoint.
 """
 
 import argparse
+import functools
+import gzip
+import inspect
 import itertools
+import json
+import string
+import textwrap
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import cast
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from namedloader import Budget, NamedDataLoader, Pad
+from namedloader import Mix, NamedDataLoader, Pack, Shards
 
 MODEL = "distilbert/distilgpt2"
-LONGEST, TOKENS_IN_A_BATCH = 128, 256
 
 
-def padding_in(batches):
-    masks = [batch["attention_mask"] for batch in batches]
-    return 1 - sum(int(mask.sum()) for mask in masks) / sum(mask.numel() for mask in masks)
+def written(folder, name, documents, count=8):
+    """Stands in for the files that you already have."""
+    paths = [folder / f"{name}-{number}.jsonl.gz" for number in range(count)]
+    for number, path in enumerate(paths):
+        if not path.exists():
+            with gzip.open(path, "wt") as file:
+                file.writelines(json.dumps({"text": t}) + "\n" for t in documents[number::count])
+    return paths
+
+
+def read_and_tokenize(tokenizer, path):
+    with gzip.open(path, "rt") as file:
+        for line in file:
+            ids = [*tokenizer(json.loads(line)["text"])["input_ids"], tokenizer.eos_token_id]
+            yield {"input_ids": ids, "labels": ids}
+
+
+def paragraphs(texts):
+    return sorted({part for text in texts for part in text.split("\n\n") if 40 < len(part) < 1000})
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=12)
-    steps = parser.parse_args().steps
-    torch.manual_seed(0)
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    paragraphs = {" ".join(p.split()) for text in topics.values() for p in text.split("\n\n")}
-    texts = sorted(text for text in paragraphs if len(text) > 40)
-    encoded = [tokenizer(text, truncation=True, max_length=LONGEST) for text in texts]
-    samples = [{**each, "labels": each["input_ids"]} for each in encoded]
+    parser.add_argument("--folder", type=Path, default=Path("language_model"))
+    options = parser.parse_args()
+    options.folder.mkdir(exist_ok=True)
+    prose = written(options.folder, "prose", paragraphs(topics.values()))
+    sources = map(inspect.getsource, (argparse, inspect, string, textwrap))
+    code = written(options.folder, "code", paragraphs(sources))
 
+    read = functools.partial(read_and_tokenize, AutoTokenizer.from_pretrained(MODEL))
+    corpus = Mix({"prose": (Shards(prose, read), 0.7), "code": (Shards(code, read), 0.3)})
+    pack = Pack("time", 128, positions="position_ids", first={"labels": -100})
     names = {...: ("time",)}
-    pad = Pad("time", value={"input_ids": tokenizer.eos_token_id, "labels": -100})
-    budget = Budget("time", TOKENS_IN_A_BATCH, sizes=[len(each["labels"]) for each in samples])
     loader = NamedDataLoader(
-        samples, budget=budget, shuffle=True, seed=0, names=names, pad=pad, device="auto"
+        corpus, 2, shuffle=True, seed=0, ranks="auto", names=names, pack=pack, device="auto"
     )
-    batch_size = round(len(samples) / len(loader))
-    fixed = NamedDataLoader(samples, batch_size, shuffle=True, names=names, pad=pad)
-    print(f"padding with batch_size={batch_size}: {padding_in(fixed):.1%}")
-    print(f"padding with budget=: {padding_in(loader):.1%}")
 
-    model = AutoModelForCausalLM.from_pretrained(MODEL)
+    torch.manual_seed(0)
+    # With a cache, the model does not look for the samples' boundaries in position_ids.
+    model = AutoModelForCausalLM.from_pretrained(MODEL, use_cache=False)
     cast(torch.nn.Module, model).to(loader.target_device)  # Transformers mistypes its own to().
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
-    batches = iter(loader)
-    held_out = list(itertools.islice(batches, 4))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    parts = {"model": model, "optimizer": optimizer, "loader": loader}
+    checkpoint = options.folder / "checkpoint.pt"
+    if checkpoint.exists():
+        for name, state in torch.load(checkpoint).items():
+            parts[name].load_state_dict(state)
 
-    @torch.no_grad()
-    def held_out_loss():
-        return sum(model.eval()(**batch).loss.item() for batch in held_out) / len(held_out)
-
-    before = held_out_loss()
-    model.train()
-    for batch in itertools.islice(batches, steps):
+    for batch in itertools.islice(loader, options.steps):
         optimizer.zero_grad()
-        model(**batch).loss.backward()
+        loss = model(**batch).loss
+        loss.backward()
         optimizer.step()
-    print(f"held-out loss: {before:.2f} before, {held_out_loss():.2f} after")
+        print(f"step {loader.state_dict()['batches']}: loss {loss.item():.4f}")
+    torch.save({name: part.state_dict() for name, part in parts.items()}, checkpoint)
     print(loader.stats())
 
 

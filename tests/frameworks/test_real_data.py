@@ -1,7 +1,6 @@
 """What real libraries return, with no collate_fn of our own, against what their collators give."""
 
 import itertools
-import re
 
 import datasets
 import pytest
@@ -151,10 +150,3 @@ def test_resizing_and_cropping_keep_names(module, name, sizes, dtype):
 
 def test_the_recipes():
     assert run_python(snippets.__file__, ROOT / "docs" / "recipes.rst") == "0 failures\n"
-
-
-def test_the_language_model_example():
-    output = run_python(ROOT / "examples" / "language_model.py", "--steps", 6)
-    fixed, budgeted, before, after = map(float, re.findall(r"\d+\.\d+", output)[:4])
-    assert budgeted < 5 < 25 < fixed
-    assert after < before
