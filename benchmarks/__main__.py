@@ -6,6 +6,7 @@ import warnings
 import torch
 
 from . import (
+    corpora,
     device,
     everyday,
     loader,
@@ -25,6 +26,7 @@ SECTIONS = {
         everyday,
         long_runs,
         ranks,
+        corpora,
         variants,
         memory,
         operations,
