@@ -21,7 +21,7 @@ from ..resume.position import SourcePosition, Task
 from .concurrent import ConcurrentReader
 from .lanes import LaneReader
 from .packed_stream import PackedStreamReader
-from .reader import Coming, Host, Read, Reader
+from .reader import Coming, Host, Inspector, Read, Reader
 from .recipe import Recipe
 from .records import Delivery, Start
 from .rows import RowReader, position_with
@@ -126,7 +126,9 @@ class Fetcher:
             delivery.outcome = "end"
             return None
         self._status[PLACE] = COLLATING
-        if read.error is None:
+        if isinstance(self._recipe.collate_fn, Inspector):
+            delivery.batch, read.skipped, read.error = self._recipe.collate_fn(read), None, None
+        elif read.error is None:
             self._collate(task, read, delivery)
         delivery.is_filler = task.is_filler or delivery.outcome == "nothing"
         if delivery.outcome == "nothing" and self._recipe.fills:

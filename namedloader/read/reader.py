@@ -69,6 +69,8 @@ class Read:
     skipped: list[Skipped] | None = None
     error: Exception | None = None
     seconds: float | None = None  # The sum over its calls, where they ran at the same time.
+    # If the error has ended a stream: what was read before it, and the index at which it came.
+    before_error: tuple[Read, int] | None = None
 
     def skip(self, failures: Mapping[int, Exception]) -> None:
         """Leave out the samples at these positions."""
@@ -89,6 +91,14 @@ def is_none(index: object) -> CollateError:
     error = CollateError(f"sample {shown(index)} is None.")
     error.index = index
     return error
+
+
+class Inspector:
+    """A `collate_fn` that is given all that was read, with the indices and the failures. The loader
+    then neither raises those nor counts them as skipped."""
+
+    def __call__(self, read: Read) -> object:
+        raise NotImplementedError
 
 
 class Reader:

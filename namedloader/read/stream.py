@@ -137,7 +137,9 @@ class StreamReader(Reader):
                 add_note(error, f"The stream raised this for its sample {status[PLACE]}.")
                 # A generator that has raised is over, and skipping would hide the rest of it.
                 if not recipe.may_skip or inspect.isgenerator(iterator):
-                    return Chunk([Read((), (), error=error)], False)
+                    before = self._finished(samples, range(first, status[PLACE]), stamps, failures)
+                    read = Read((), (), error=error, before_error=(before, status[PLACE]))
+                    return Chunk([read], False)
                 failures[len(samples)] = error
                 samples.append(None)
             stamps.append(perf_counter())
