@@ -15,6 +15,7 @@ from . import (
     operations,
     padding,
     ranks,
+    survey,
     variants,
     workloads,
 )
@@ -31,6 +32,7 @@ SECTIONS = {
         memory,
         operations,
         padding,
+        survey,
         device,
     )
 }

@@ -13,6 +13,7 @@ from .data.shards import Shards
 from .data.shared_list import SharedList
 from .loader import NamedDataLoader
 from .serialization import dumps, load, loads, save
+from .surveys.run import survey
 from .tensor.carriers import named, names_of, unnamed
 from .tensor.contraction import contract
 from .tensor.describe import describe
@@ -50,6 +51,7 @@ __all__ = [
     "named_collate",
     "names_of",
     "save",
+    "survey",
     "uncollate",
     "unnamed",
 ]
