@@ -17,6 +17,7 @@ from .tensor.dispatch import Native, mentions_name, resolved
 from .tensor.named_tensor import NamedTensor
 from .tensor.names import NamingError, firm, validated
 from .tensor.parts import is_foreign
+from .tensor.plans import CALLERS, caller
 from .tensor.rules.table import FUNCTIONS, OPERATIONS, Operation
 
 __all__ = ["enable"]
@@ -90,6 +91,7 @@ def _replace(namespace: Any, name: str, call: Callable[..., Any]) -> None:
 def _replace_method(name: str, method: Callable[..., Any]) -> None:
     original = getattr(Tensor, name)
     OPERATIONS[method] = OPERATIONS[original]
+    CALLERS[method] = caller(OPERATIONS[method], method)
     setattr(Tensor, name, functools.update_wrapper(method, original))
 
 

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from .._torch_private import subclasses_disabled, subclasses_enabled
 from .base import HasNames
 from .dispatch import Args, Kwargs, resolved
-from .plans import UNUSUAL, call
+from .plans import UNUSUAL, caller
 from .rules.table import METHODS
 
 Method = Callable[..., Any]
@@ -31,13 +31,14 @@ def install(cls: type[HasNames]) -> None:
 
 def override(cls: type[HasNames], name: str) -> Method:
     base = getattr(Tensor, name)
+    call = caller(METHODS[name], base)
 
     # Dynamo cannot take an Operation out of a closure, so this one holds none.
     def method(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return args[0]._call_traced(name, args, kwargs)
         if type(args[0]) is cls and subclasses_enabled():
-            result = call(cls, METHODS[name], base, args, kwargs)
+            result = call(cls, args, kwargs)
             if result is not UNUSUAL:
                 return result
         return _through_protocol(name, args, kwargs)

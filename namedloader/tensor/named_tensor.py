@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._torch_private import PARAMETER_FLAG, subclasses_disabled
-from . import autograd, methods, native, plans
+from . import autograd, methods, native
 from .base import HasNames, adopt, alias, as_named, operand_names
 from .dispatch import Native, dispatch
 from .merging import RECENT
@@ -33,7 +33,7 @@ from .names import (
     wrapped,
 )
 from .parts import transformed
-from .rules import OPERATIONS
+from .plans import CALLERS, UNUSUAL
 from .signatures import TakesNames
 
 Self = TypeVar("Self", bound="NamedTensor")
@@ -265,17 +265,16 @@ class NamedTensor(TakesNames):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
             return dispatch(cls, func, types, args, kwargs or {})
-        if func in _RUN_AS_PLAIN:
+        if call := CALLERS.get(func):
+            result = call(cls, args, kwargs or {})
+            if result is not UNUSUAL:
+                return result
+        elif func in _RUN_AS_PLAIN:
             with subclasses_disabled():
                 result = func(*args, **(kwargs or {}))
             if type(result) is torch.Size:
                 RECENT.shapes.appendleft((result, args[0]._names))
             return result
-        operation = OPERATIONS.get(func)
-        if operation is not None:
-            result = plans.call(cls, operation, func, args, kwargs or {})
-            if result is not plans.UNUSUAL:
-                return result
         elif func in _SPECIAL:
             return _SPECIAL[func](*args, **(kwargs or {}))
         return dispatch(cls, func, types, args, kwargs or {})

@@ -1,6 +1,8 @@
 """Names that give way, names out of place, and the rest of what names can do."""
 
 import importlib
+import itertools
+import operator
 import threading
 
 import pytest
@@ -221,6 +223,7 @@ CALLS = """
     x.type_as(p) x.clone().add_(1) torch.add(x,1,out=p.clone()) x.narrow(1,0,1)*p x.narrow(1,0,3)*p
     x.matrix_power(1) x.matrix_power(-1) x.max(p) x.max(1)[0] x[x>0] x[x.long()]
     x.sum("b",True) x.sum("b",False) x.sum("b",keepdim=True) x.roll(2,"b") x[:,1:] x[(0,1),] x[0,1]
+    x[0,None] x[None,0] x[...,0] x[()] x[0][0] x[0]@x[1] x[0]@x.T x@p x+p[None] x.sum((0,),True)
 """.split()  # noqa: SIM905
 
 
@@ -235,11 +238,27 @@ def test_the_cache_gives_what_the_rules_do(monkeypatch):
                 yield call, type(error)
 
     cached = [*outcomes(), *outcomes()]
-    assert len(plans._ROOTS["on"]) > 10
-    monkeypatch.setattr("namedloader.tensor.plans.call", lambda *_: plans.UNUSUAL)
-    monkeypatch.setattr("namedloader.tensor.methods.call", lambda *_: plans.UNUSUAL)
+    assert sum(map(bool, plans._ROOTS.values())) > 10
+    monkeypatch.setattr("namedloader.tensor.named_tensor.CALLERS", {})
+    monkeypatch.setattr("namedloader.tensor.methods.subclasses_enabled", lambda: False)
     assert cached == [*outcomes()] * 2
     assert ('x.roll(1.0,"b")', TypeError) in cached
+
+
+@pytest.mark.parametrize("modes", list(itertools.permutations(["off", "on", "strict"])))
+def test_a_plan_of_one_mode_does_not_serve_another(modes):
+    def outcome(operate):
+        try:
+            return operate(x, y).names
+        except NamingError:
+            return None
+
+    a, b, c = (f"{letter}_{'_'.join(modes)}" for letter in "abc")
+    x, y = ones(a, b), ones(a, c)
+    expected = {"off": [(a, None), (a, c)], "on": [None, (a, c)], "strict": [None, None]}
+    for mode in modes * 2:
+        with checking(mode):
+            assert [outcome(operator.add), outcome(operator.matmul)] == expected[mode]
 
 
 def test_the_cache_stays_bounded(monkeypatch):
@@ -249,7 +268,7 @@ def test_the_cache_stays_bounded(monkeypatch):
     monkeypatch.setattr(plans, "_MOST_BRANCHES", 50)
     x = ones("a", "b")
     assert all(x.roll(shift, "b").names == ("a", "b") for shift in range(500))
-    assert branches(plans._ROOTS["on"]) <= 51
+    assert sum(branches(root) - 1 for root in plans._ROOTS.values()) <= 51
 
 
 class Pooling(torch.nn.Module):
