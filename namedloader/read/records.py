@@ -72,6 +72,7 @@ class Delivery:
     changes: Changes | None = None  # To the dataset's position, by this batch.
     is_filler: bool = False
     lane: LaneReport | None = None
+    grown_bytes: int = 0  # Of the worker's private memory, if that keeps growing.
     # The fields from here on do not cross to another process as they are.
     error: BaseException | None = None
     skipped: list[Skipped] | None = None

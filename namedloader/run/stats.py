@@ -11,6 +11,11 @@ from ..read.records import Delivery, Skipped, Slow
 MOST_SLOW = 5
 _BOTTLENECK_FRACTION = 0.1
 _OUTLIER_FACTOR = 5
+_GROWTH_ADVICE = (
+    "The workers' private memory keeps growing. If the dataset holds a long list of Python "
+    "objects, each worker is copying it: put it in a SharedList. If the dataset keeps samples, "
+    "use Cached."
+)
 
 
 class SourceCounts(NamedTuple):
@@ -43,6 +48,8 @@ class Stats:
     concurrent_reads: int = 0
     counts: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
     is_tuned: bool = False  # Whether num_workers is "auto".
+    #: For each worker whose private memory keeps growing, by how many bytes at least. Linux only.
+    growing: dict[int, int] = dataclasses.field(default_factory=dict)
 
     @property
     def wait_fraction(self) -> float:
@@ -83,6 +90,10 @@ class Stats:
                 f"{name} ({samples:,} samples, {share:.1%}{' of the packed data' * (elements > 0)})"
                 for name, (samples, elements, share) in self.sources.items()
             ),
+            "memory": ", ".join(
+                f"worker {worker} has grown by over {size / 1e6:,.0f} MB"
+                for worker, size in sorted(self.growing.items())
+            ),
             "slowest": ", ".join(f"{reprlib.repr(i)} ({1e3 * s:.2f} ms)" for i, s in self.slowest),
             "skipped": ", ".join(
                 [f"{reprlib.repr(i)} ({type(why).__name__})" for i, why in self.skipped[:MOST_SLOW]]
@@ -90,6 +101,7 @@ class Stats:
             ),
         }
         table = [f"{label:<11}{text}" for label, text in rows.items() if text]
+        table += [_GROWTH_ADVICE] * bool(self.growing)
         return "\n".join([*table, self._advice(max(stages, key=stages.__getitem__))])
 
     def _advice(self, stage: str) -> str:
@@ -123,6 +135,8 @@ def add_delivery(stats: Stats, delivery: Delivery) -> None:
             name: (before[name][0] + samples, before[name][1] + elements)
             for name, (samples, elements) in delivery.lane.counts.items()
         }
+    if delivery.grown_bytes:
+        stats.growing = stats.growing | {delivery.worker: delivery.grown_bytes}
     if delivery.slowest is not None:
         ranked = sorted([*stats.slowest, delivery.slowest], key=lambda slow: -slow.seconds)
         stats.slowest = ranked[:MOST_SLOW]
