@@ -23,12 +23,14 @@ from ..read.recipe import Recipe
 from ..read.records import Delivery, Start
 from ..read.status import IDLE, PLACE, SENDING, STARTING, WorkerStatus, shown
 from ..resume.position import Task
+from ..run.memory import MemoryWatch
 from ..transport.arguments import Arguments, unpickled
 from ..transport.failures import note_unsendable_field, without_unsendable_attributes
 from ..transport.memory import Source
 from ..transport.worker_end import HungUp, WorkerEnd
 from .file_offsets import separate_file_offsets
 from .inbox import Inbox, Request
+from .library_threads import limit_library_threads
 
 # Asks a worker for its stack. By default it is ignored, so it cannot kill one that is starting.
 STACK_SIGNAL: int | None = getattr(signal, "SIGURG", None)
@@ -78,6 +80,7 @@ class _Loop:
         self._failure: Exception | None = None  # Of the start. It answers every task.
         self._run, self._epochs = 0, 0
         self._has_reported = False
+        self._memory = MemoryWatch()
         pickled = end.receive_bytes() if given is None else bytearray()
         try:
             self._recipe = self._unpickled(pickled) if given is None else given.value
@@ -99,6 +102,7 @@ class _Loop:
     def _set_up(self, recipe: Recipe) -> Fetcher:
         number, workers, base_seed, pipe_seed, (rank, world_size) = self._identity
         become_worker(number, workers, base_seed, recipe.dataset)
+        limit_library_threads()
         seed_data_pipe(recipe.dataset, pipe_seed)
         if isinstance(recipe.dataset, (IterDataPipe, MapDataPipe)):
             shard_data_pipe(world_size, rank, number)
@@ -142,7 +146,11 @@ class _Loop:
 
     def _fetched(self, task: Task) -> Delivery:
         if self._fetcher is not None and self._failure is None:
-            return self._fetcher.fetch(task)
+            # Before the batch is made, since its samples are no growth.
+            grown_bytes = self._memory.grown_bytes()
+            delivery = self._fetcher.fetch(task)
+            delivery.grown_bytes = grown_bytes
+            return delivery
         delivery = Delivery(self._run, task.number, self._identity.number)
         if self._has_reported and task.indices is None:  # A stream has no end to its tasks.
             delivery.outcome = "end"
