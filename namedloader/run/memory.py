@@ -18,7 +18,8 @@ _SIZES = re.compile(rb"^(?:Private_Dirty|Pss_Anon): +(\d+) kB", re.MULTILINE)
 # write to a model that the worker has inherited.
 _IGNORED_RISES = 2
 _LEAST_RISE_BYTES = 1 << 20
-_LEAST_GROWTH_BYTES = 12 << 20
+_LEAST_GROWTH_BYTES = 8 << 20
+_WARM_BATCHES = 8
 
 
 class MemoryWatch:
@@ -36,13 +37,15 @@ class MemoryWatch:
         """Call once for each batch. Zero unless the memory keeps growing."""
         self._batches += 1
         if self._batches == self._due:
-            self._due += self._due // 2
-            touched = _touched_bytes()
+            touched, peak = _touched_bytes(), self._peak
             if self._touched is None:
                 self._touched = touched
             elif touched - self._touched >= _LEAST_RISE_BYTES:
                 self._touched = touched
                 self._record(_sizes())
+                if self._peak == peak and self._batches > _WARM_BATCHES:
+                    self._due *= 2  # It only frees memory and takes it again.
+            self._due += self._due // 2
         return self._grown
 
     def _record(self, sizes: list[int]) -> None:

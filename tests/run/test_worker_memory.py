@@ -20,14 +20,14 @@ def stats_of(dataset, epochs=1, **options):
 
 def test_a_long_list_is_reported_and_a_shared_one_is_not(forks):
     records = [str(i).zfill(400) for i in range(250_000)]
-    # One record of each page is enough to copy it.
-    plain = stats_of(Calls(lambda i: len(records[8 * i]), len(records) // 8), batch_size=250)
+    # A record or two of each page are enough to copy it.
+    plain = stats_of(Calls(lambda i: len(records[4 * i]), len(records) // 4), batch_size=500)
     assert sorted(plain.growing) == [0, 1]
     assert all(20e6 < size < 130e6 for size in plain.growing.values())
     assert "worker 1 has grown by" in repr(plain) and "SharedList" in repr(plain)
     assert pickle.loads(pickle.dumps(plain)).growing == plain.growing
     records = SharedList(records)
-    shared = stats_of(Calls(lambda i: len(records[8 * i]), len(records) // 8), batch_size=250)
+    shared = stats_of(Calls(lambda i: len(records[4 * i]), len(records) // 4), batch_size=500)
     assert not shared.growing and "SharedList" not in repr(shared)
 
 
