@@ -10,9 +10,9 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+from ..read.transforms import TransformSeeder
 from ..resume.generators import derived, seeded
 from ..resume.lanes import Cursor
 from .division import RECORD_BITS, WHOLE, Numbers, part_of, shuffled
@@ -73,8 +73,13 @@ class Source:
         return self._cuts[at], self._cuts[at + 1]
 
 
-def _seeding(seed: int | None, lap: int, spot: int) -> AbstractContextManager[object]:
-    return contextlib.nullcontext() if seed is None else seeded(derived(seed, lap, spot))
+@contextlib.contextmanager
+def _seeding(transforms: TransformSeeder, seed: int | None, lap: int, spot: int) -> Iterator[None]:
+    if seed is None:
+        yield
+    else:
+        with seeded(own := derived(seed, lap, spot)), transforms.seeding(own):
+            yield
 
 
 def file_order(files: Files, seed: int | None, shuffles: bool) -> Numbers:
@@ -98,6 +103,7 @@ class FileSource(Source):
         super().__init__(cuts, seed, shuffles)
         self._files, self.window, self._cursors = files, files.window, dict(cursors)
         self._order = file_order(files, seed, shuffles)
+        self._transforms = TransformSeeder(files.read)
         self._scans: dict[tuple[int, int, int], Scan] = {}  # By lane, lap and place.
 
     def chunks(self, lane: int, cursor: Cursor, failed: Collection[Cursor]) -> Chunks:
@@ -135,7 +141,7 @@ class FileSource(Source):
         block = min(_BLOCK, files.window)
         scan = Scan(
             functools.partial(files.read, files.paths[self._order[place]]),
-            functools.partial(_seeding, self.seed, lap),
+            functools.partial(_seeding, self._transforms, self.seed, lap),
             first,
             claims,
             block,
@@ -156,7 +162,7 @@ class RowSource(Source):
 
     def __init__(self, rows: Rows, cuts: Sequence[int], seed: int | None, shuffles: bool) -> None:
         super().__init__(cuts, seed, shuffles)
-        self._rows = rows
+        self._rows, self._transforms = rows, TransformSeeder(rows)
         self._indices = functools.lru_cache(maxsize=2 * self.lanes)(
             functools.partial(_indices, cuts[-1], seed if shuffles else None)
         )
@@ -167,7 +173,7 @@ class RowSource(Source):
         for block in range(spot - spot % _BLOCK, end if spot < end else 0, _BLOCK):
             entries, failures = list[Entry](), list[Failure]()
             indices = self._indices(block // _SHUFFLED_AT_ONCE)
-            with _seeding(self.seed, lap, max(block, begin)):
+            with _seeding(self._transforms, self.seed, lap, max(block, begin)):
                 for at in range(max(block, begin), min(block + _BLOCK, end)):
                     try:
                         entries.append((self._rows[indices[at % _SHUFFLED_AT_ONCE]], at))

@@ -1,4 +1,4 @@
-"""Notices a generator that a map-style dataset draws from, and that no seed of ours reaches."""
+"""Notices a generator that a dataset draws from, and that no seed of ours reaches."""
 
 from __future__ import annotations
 
@@ -34,19 +34,19 @@ def own_generators(recipe: Recipe) -> dict[str, Generator]:
         for step, generator in generators_of(transform)
     }
     found = [each for each in found if id(each[1]) not in theirs]
-    if not recipe.is_seeded or recipe.dataset_to_seed is None:
+    if not recipe.is_seeded or recipe.concurrent_reads:
         found += reversed(theirs.values())
     return {path: value for path, value in found if is_generator(value)}
 
 
-def depends_on_worker(recipe: Recipe) -> bool:
+def needs_fixed_workers(recipe: Recipe) -> bool:
     """Whether a seeded batch may yet depend on which worker makes it. A `worker_init_fn` may give
     each a generator that this process never sees."""
     return recipe.worker_init_fn is not None or bool(own_generators(recipe))
 
 
 class GeneratorWatch(Watch):
-    """For a map-style dataset. A stream may share a generator on purpose, to shuffle and shard."""
+    """Not for a user's own stream, which may share a generator on purpose, to shuffle and shard."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._batches = recipe, 0

@@ -75,7 +75,8 @@ class Fetcher:
         self._reader = reader_for(recipe, host)
         info = get_worker_info() if is_private else None
         has_peers = info is not None and info.num_workers > 1
-        may_repeat = not recipe.is_stream and (is_private or recipe.is_seeded)
+        is_ours_to_seed = not recipe.is_stream or recipe.corpus is not None
+        may_repeat = is_ours_to_seed and (is_private or recipe.is_seeded)
         self._watch = self._reader.watch() if has_peers or may_repeat else None
 
     def begin(self, start: Start) -> Delivery:

@@ -15,6 +15,7 @@ from ..resume.generators import derived
 from ..resume.lanes import LaneReport
 from ..resume.position import Task
 from .batchers import MOST_SKIPPED_AT_ONCE, BadSample, Batch, Batcher, ByBudget, ByCount, Draw
+from .draws import GeneratorWatch
 from .packers import packer_for
 from .reader import Read, Reader, is_none
 from .records import Skipped, Start
@@ -142,8 +143,8 @@ class LaneReader(Reader):
     def lane_report(self) -> LaneReport | None:
         return self._report
 
-    def watch(self) -> None:
-        return None
+    def watch(self) -> GeneratorWatch:
+        return GeneratorWatch(self._recipe)
 
     def dataset_indices(self, read: Read) -> Sequence[object]:
         return read.indices

@@ -104,8 +104,9 @@ class Recipe(NamedTuple):
 
     @property
     def dataset_to_seed(self) -> object:
-        """None if its reads overlap, and so would draw from its transforms in no fixed order."""
-        return None if self.concurrent_reads else self.dataset
+        """None if its reads overlap, and so would draw from its transforms in no fixed order. A
+        corpus seeds its own, for each block that it reads."""
+        return None if self.concurrent_reads or self.corpus is not None else self.dataset
 
     @property
     def divides_itself(self) -> bool:

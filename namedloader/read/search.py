@@ -10,6 +10,7 @@ import sys
 import types
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
+from typing import cast
 
 import numpy as np
 import torch
@@ -91,6 +92,8 @@ def _within(path: str, value: object) -> list[Found]:
     if type(value) is functools.partial:
         held = {"func": value.func, "args": value.args, "keywords": value.keywords}
         return [(f"{path}.{key}", part) for key, part in held.items()]
+    if issubclass(type(value), tuple) and type(value) is not tuple:
+        value = tuple(tuple.__iter__(cast("tuple[object, ...]", value)))
     found = parts_of(dict(value) if type(value) is OrderedDict else value)
     for cls in type(value).__mro__:
         if not _is_library(cls.__module__):

@@ -113,7 +113,7 @@ class TransformSeeder:
     :param functions: what else runs under the batch's seed, each with its name.
     """
 
-    def __init__(self, dataset: object, functions: Sequence[Found]) -> None:
+    def __init__(self, dataset: object, functions: Sequence[Found] = ()) -> None:
         self._dataset, self._functions = dataset, functions
         self._plans: dict[str, _Plan] = {}
 
@@ -126,7 +126,10 @@ class TransformSeeder:
         return bool(_classes())
 
     @contextlib.contextmanager
-    def seeding(self, seed: int, indices: object) -> Iterator[None]:
+    def seeding(self, seed: int, indices: object = None) -> Iterator[None]:
+        if not self.is_needed():
+            yield
+            return
         plans = [self._plan("functions", self._functions)]
         for path, part in _parts_read("dataset", self._dataset, indices):
             plans.append(self._plan(path, with_members(path, part)))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from ..device.transfer import Transfer
 from ..order.base import Order
-from ..read.draws import depends_on_worker
+from ..read.draws import needs_fixed_workers
 from ..read.records import Delivery
 from ..resume.position import Position, SourcePosition, Task
 from ..settings import Settings
@@ -55,7 +55,7 @@ class Window:
         is_interchangeable = is_seeded or not settings.uses_processes
         self._balances = is_interchangeable and not settings.recipe.has_position
         if self._balances and is_seeded and settings.num_workers > 1:
-            self._balances = not depends_on_worker(settings.recipe)
+            self._balances = not needs_fixed_workers(settings.recipe)
         self._stretches = self._balances and is_seeded and settings.num_workers > 1
 
     # ---- tasks out ----

@@ -11,7 +11,7 @@ import torch
 from monai import data, transforms
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, StackDataset, Subset
 
-from namedloader import Cached, NamedDataLoader
+from namedloader import Cached, Mix, NamedDataLoader, Shards
 from support import Calls, warned
 
 PIXELS = np.arange(64 * 64, dtype=np.float32).reshape(64, 64)
@@ -188,6 +188,24 @@ def test_a_stream(make):
     with warned() as texts:
         assert torch.cat(list(later)).tolist() == torch.cat(list(batches)).tolist() == first[2:]
     assert not [text for text in texts if "did not repeat" in text]
+
+
+@LIBRARIES
+def test_in_a_mix_of_a_dataset_and_files(make, tmp_path):
+    (file := tmp_path / "rows").write_text("rows")
+
+    def mix():
+        crops = Crops(make())
+        shards = Shards([file], lambda _: (crops[row] for row in range(8)))
+        return Mix({"a": (Crops(make()), 1), "b": (shards, 1)}, until="all")
+
+    first, second = epochs(mix())
+    assert epochs(mix(), num_workers=2) == [first, second]
+    assert first != second
+    earlier, later = (NamedDataLoader(mix(), 2, seed=0) for _ in range(2))
+    next(batches := iter(earlier))
+    later.load_state_dict(earlier.state_dict())
+    assert torch.cat(list(later)).tolist() == torch.cat(list(batches)).tolist() == first[2:]
 
 
 @pytest.mark.parametrize("make", [monai_crop, albumentations_crop, bare_monai_crop])

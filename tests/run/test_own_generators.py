@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Dataset, get_worker_info
 
-from namedloader import NamedDataLoader
+from namedloader import Mix, NamedDataLoader
 from support import Calls, warned
 
 MODULE_RNG = np.random.default_rng(0)
@@ -110,6 +110,7 @@ class Lazy(Calls):
         (OfTheClass(None, 8), "dataset.rng"),
         (Lazy(None, 8), "dataset.rng"),
         (ConcatDataset([[0.5] * 2] + [[]] * 99 + [Noise("python")]), "datasets[100].rng"),
+        (Mix({"a": (Noise("python"), 1)}), "sources['a'][0].rng"),
     ],
 )
 def test_it_is_found_wherever_it_is_kept(dataset, path):
