@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import numbers
 import operator
 import os
-import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, SupportsIndex
 
 from torch.utils.data import Dataset, IterableDataset
@@ -14,14 +14,11 @@ from torch.utils.data import Dataset, IterableDataset
 from ..inspection import has_method
 from ..limits import memory_limit
 from ..notices import notify
-from .draws import drawn_from, generator_states
+from .draws import DrawWatch, States, Suspect, drawn_from
 from .encoding import Decoder, Encoded, encoded
 from .sample_store import SampleStore
 
 _DEFAULT_SHARE_OF_MEMORY = 0.25
-# Reading the generators costs as much as a quick sample does. So each process watches its first
-# few samples, and after those the ones whose count is a power of two.
-_ALWAYS_WATCHED = 4
 
 
 class Cached(Dataset[Any]):
@@ -53,8 +50,7 @@ class Cached(Dataset[Any]):
         self._length = len(dataset)
         self._store = SampleStore(self._length, _checked_limit(limit))
         self._decode = Decoder()
-        self._made = 0
-        self._is_known_to_draw = False
+        self._draws = DrawWatch()
 
     def __len__(self) -> int:
         return self._length
@@ -68,9 +64,7 @@ class Cached(Dataset[Any]):
         position = self._position(index)
         data = self._store.get(position)
         if data is None:
-            sample, data = self._make(position)
-            if sample is None or self.transform is None:
-                return sample
+            return self._first_read(position)
         sample = self._decode(data)
         return sample if self.transform is None else self.transform(sample)
 
@@ -85,33 +79,41 @@ class Cached(Dataset[Any]):
             raise IndexError(f"index {position} is out of range for {self._length} samples.")
         return position % self._length
 
-    def _make(self, position: int) -> tuple[object, Encoded]:
-        self._made = made = self._made + 1
-        is_watched = not self._is_known_to_draw and (
-            made <= _ALWAYS_WATCHED or made.bit_count() == 1
-        )
-        before = generator_states(self.dataset) if is_watched else None
+    def _first_read(self, position: int) -> Any:
+        before = self._draws.states(self.dataset)
         sample = self.dataset[position]
-        generator = None if before is None else drawn_from(self.dataset, before)
+        if inspect.iscoroutine(sample):
+            return self._awaited(position, sample, before)
         data = encoded(sample, "sample", position)
-        # Another thread may have been the one to draw. If so, the sample comes out the same again.
-        if generator and (
-            threading.active_count() == 1
-            or encoded(self.dataset[position], "sample", position) != data
-        ):
-            self._warn(generator)
-        if sample is not None:  # It stands for a read that failed, which may succeed next time.
-            self._store.put(position, data)
-        return sample, data
+        if suspect := drawn_from(self.dataset, before):
+            again = sample if suspect.is_sure else self.dataset[position]
+            self._judge(suspect, position, data, again)
+        return self._kept(position, sample, data)
 
-    def _warn(self, generator: str) -> None:
-        self._is_known_to_draw = True
-        if self._store.claim_warning():
-            notify(
-                f"{type(self.dataset).__name__} draws random numbers from {generator} while it is "
-                "being cached, so every epoch repeats the first one's. Move the random part to "
-                "Cached(..., transform=), which runs on every read."
-            )
+    async def _awaited(self, position: int, making: Awaitable[object], before: States) -> Any:
+        sample = await making
+        data = encoded(sample, "sample", position)
+        if suspect := drawn_from(self.dataset, before):
+            again = sample if suspect.is_sure else await self.dataset[position]
+            self._judge(suspect, position, data, again)
+        return self._kept(position, sample, data)
+
+    def _judge(self, suspect: Suspect, position: int, data: Encoded, again: object) -> None:
+        if suspect.is_sure or encoded(again, "sample", position) != data:
+            self._draws.stop()
+            if self._store.claim_warning():
+                notify(
+                    f"{type(self.dataset).__name__} draws random numbers from {suspect.name} while "
+                    "it is being cached, so every epoch repeats the first one's. Move the random "
+                    "part to Cached(..., transform=), which runs on every read."
+                )
+
+    def _kept(self, position: int, sample: object, data: Encoded) -> Any:
+        if sample is None:  # It stands for a read that failed, which may succeed next time.
+            return None
+        self._store.put(position, data)
+        # The dataset may still hold the sample itself.
+        return sample if self.transform is None else self.transform(self._decode(data))
 
 
 def _checked_limit(limit: float | None) -> int:

@@ -1,3 +1,4 @@
+import asyncio
 import collections
 import copy
 import dataclasses
@@ -316,6 +317,29 @@ def test_draws_of_a_transform_or_of_another_thread_get_no_warning():
     assert not texts
     assert first.long().tolist() == second.long().tolist() == list(range(8))
     assert (first != second).all()
+
+
+def test_a_held_generator_that_decides_nothing_gets_no_warning():
+    class Always(Draws):
+        def __getitem__(self, index):
+            return index if self.own.random() < 1 else None  # As a transform with p=1 does.
+
+    with warned() as texts:
+        assert list(Cached(Always("own"))) == list(range(8))
+    assert not texts
+
+
+class Remote(Logged):
+    async def __getitem__(self, index):
+        await asyncio.sleep(0.001)
+        return super().__getitem__(index)
+
+
+def test_an_asynchronous_dataset(tmp_path, workers):
+    cached = Cached(Remote(tmp_path), transform=raised_in_place)
+    loader = NamedDataLoader(cached, batch_size=2, num_workers=workers, concurrent_reads=4)
+    assert values(loader) == values(loader) == list(range(100, 112))
+    assert cached.dataset.made() == list(range(12))
 
 
 def test_a_read_that_failed_is_tried_again():
