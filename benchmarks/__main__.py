@@ -6,17 +6,21 @@ import warnings
 import torch
 
 from . import (
+    cache,
     corpora,
     device,
     everyday,
+    library_threads,
     loader,
     long_runs,
     memory,
     operations,
     padding,
     ranks,
+    regression,
     survey,
     variants,
+    worker_memory,
     workloads,
 )
 
@@ -29,8 +33,12 @@ SECTIONS = {
         ranks,
         corpora,
         variants,
+        cache,
+        library_threads,
         memory,
+        worker_memory,
         operations,
+        regression,
         padding,
         survey,
         device,
