@@ -96,6 +96,13 @@ class Settings:
             first_task=first_task,
         )
 
+    def update_ranks(self) -> bool:
+        """Persistent workers may be older than the process group. Say whether the ranks changed."""
+        before = self.ranks
+        if self.divides:
+            self.ranks, self.group = resolved(self.options.ranks)
+        return self.ranks != before
+
     def choose_devices(self, loader: DataLoader[Any], target: torch.device | None) -> None:
         self.target = target
         if target is not None and targets.has_streams(target):

@@ -106,6 +106,13 @@ def _adapted(resumption: Resumption, settings: Settings, history: History) -> Re
         reason = "were saved with another num_workers"
     elif not resumption.is_own_rank:
         reason = "are another rank's"
+        is_stepped = settings.divides and settings.recipe.divides_itself
+        if is_stepped and position.phase == "during" and any(r.has_ended for r in position.readers):
+            history.warn_once(
+                "ended elsewhere",
+                "the loaded state is that of another rank, whose stream had ended. This rank may "
+                "repeat what it has read since then. Save a state on each rank.",
+            )
         readers = [
             SourcePosition(r.taken, None, start=r.start, carried=r.carried)
             if r.start

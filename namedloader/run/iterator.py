@@ -76,6 +76,8 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
             self._adopt_choice(self._tuner)
         is_warm = supervisor.finish_epoch() and history.resumption() is None
         self._is_closed = True  # Until the epoch has begun.
+        if settings.update_ranks():
+            is_warm = False
         order, position, unopened, is_resumed, last_epoch = opened_epoch(settings, history, is_warm)
         self._order, self._window = order, Window(order, settings, position)
         stats = Stats(workers=settings.num_workers, is_tuned=self._tuner is not None)
@@ -171,7 +173,7 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
                 self._finish()
             if self._placement is not None:
                 self._placement.place(slot, delivery, window)
-            if self._reported_length is not None:
+            if self._reported_length is not None and not delivery.is_filler:
                 self._review.check_length(self._reported_length, position.batches + 1)
         elif is_lost:
             supervisor.request_restart()

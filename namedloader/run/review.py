@@ -58,11 +58,15 @@ class Review:
         is_kept_in_step = settings.recipe.is_stream or settings.options.uneven == "keep"
         may_leave_out = settings.ranks.world_size == 1 or (settings.divides and is_kept_in_step)
         if delivery.outcome == "nothing" and not may_leave_out:
+            remedy = (
+                "since no other sample that was tried could serve as filler"
+                if settings.recipe.fills
+                else "or let ranks= make filler with uneven='pad'"
+            )
             error = RuntimeError(
                 "every sample of a batch was skipped. Leaving the batch out would put this rank "
                 "out of step with the others. Remove or mend the samples "
-                f"{shown([index for index, _ in delivery.skipped or ()])}, or let ranks= "
-                "make filler with uneven='pad'."
+                f"{shown([index for index, _ in delivery.skipped or ()])}, {remedy}."
             )
             delivery.fail(error)
 

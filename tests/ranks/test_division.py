@@ -189,8 +189,15 @@ def test_filler_of_bad_samples_is_not_counted_against_its_rank():
     assert texts == []
 
 
-def test_a_loader_made_before_the_launcher_is_known(monkeypatch):
-    loader = NamedDataLoader(range(8), 2, ranks="auto")
+@pytest.mark.filterwarnings("ignore:sample .* is skipped")
+def test_no_sample_is_good_enough_for_filler():
+    with pytest.raises(RuntimeError, match=r"mend the samples \[0, 1\], since no other sample"):
+        list(NamedDataLoader([None] * 4, 2, ranks=(0, 2), max_skipped=4))
+
+
+def test_a_loader_used_before_the_ranks_are_known(workers, monkeypatch):
+    options = {"num_workers": workers, "persistent_workers": workers > 0}
+    loader = NamedDataLoader(range(8), 2, ranks="auto", **options)
     assert len(ids(loader)) == 4
     monkeypatch.setenv("RANK", "1"), monkeypatch.setenv("WORLD_SIZE", "2")
     assert (len(loader), ids(loader)) == (2, [[2, 3], [6, 7]])

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import gc
 import itertools
+import os
 import threading
 import warnings
 
@@ -24,7 +25,7 @@ class Numbers(IterableDataset):
     """Rank r gives `lengths[r]` numbers from 100 r on, in pairs that go to the workers in turn."""
 
     def __init__(self, lengths, sample=identity):
-        self.rank, self.sample = distributed.get_rank(), sample
+        self.rank, self.sample = int(os.environ["RANK"]), sample
         self.length = lengths[self.rank]
 
     def __iter__(self):
@@ -227,6 +228,30 @@ def resuming_at_every_step():
             assert (steps(resumed), steps(resumed)) == (expected[count:], expected)
 
 
+def resuming_from_rank_0s_state():
+    for lengths, is_exact in [((8, 8, 8), True), ((2, 8, 8), False)]:
+        loader, resumed = loader_of(lengths), loader_of(lengths)
+        assert len(list(itertools.islice(loader, 3))) == 3
+        resumed.load_state_dict(gathered(loader.state_dict())[0])
+        with warned() as texts:
+            rest = [number for values in resumed for number in values.tolist()]
+        is_warned = any("whose stream had ended" in text for text in texts)
+        assert gathered(is_warned) == [False, not is_exact, not is_exact]
+        assert rest == own(8)[6:] or not is_exact
+
+
+class Sized(Numbers):
+    def __len__(self):
+        return self.length
+
+
+def filler_does_not_count_against_a_length():
+    loader = NamedDataLoader(Sized((1, 4, 4)), ranks="auto")
+    with warned() as texts:
+        assert len(loader) <= len(list(loader)) == 4
+    assert texts == []
+
+
 SCENARIOS = [
     ranks_end_together,
     kept_ranks_differ,
@@ -239,6 +264,8 @@ SCENARIOS = [
     a_rank_drops_its_loader_within_a_step,
     every_rank_peeks,
     resuming_at_every_step,
+    resuming_from_rank_0s_state,
+    filler_does_not_count_against_a_length,
 ]
 
 
@@ -257,4 +284,11 @@ def test_with_no_process_group():
 
 if __name__ == "__main__":
     gc.freeze()  # Some scenarios collect garbage, which need not walk all that is imported.
-    run_scenarios(SCENARIOS)
+    early = NamedDataLoader(Numbers((2, 4, 6)), 2, ranks="auto", **PERSISTENT)
+    with warned():
+        next(iter(early))
+
+    def workers_older_than_the_group():
+        assert len(list(early)) == 3
+
+    run_scenarios([workers_older_than_the_group, *SCENARIOS])
