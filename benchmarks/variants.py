@@ -20,6 +20,14 @@ def _own_collate(samples):
     return {key: torch.stack([sample[key] for sample in samples]) for key in samples[0]}
 
 
+def _cloned(batch):
+    return {key: value.clone() for key, value in batch.items()}
+
+
+def _collated_and_cloned(samples):
+    return _cloned(named_collate(samples))
+
+
 def _changing(make, workload, batches):
     size, sizes = workload.batch_size, random.Random(0)
     sampler = [list(range(sizes.randint(1, 2 * size))) for _ in range(batches)]
@@ -42,6 +50,11 @@ COMPARISONS = {
         partial(_plain, collate_fn=_own_collate),
         partial(stock, collate_fn=_own_collate),
         3,
+    ),
+    "batch_transform / the same in collate_fn": (
+        partial(_plain, batch_transform=_cloned),
+        partial(_plain, collate_fn=_collated_and_cloned),
+        0.95,
     ),
     "changing sizes / stock": (partial(_changing, ours), partial(_changing, stock), 3),
 }

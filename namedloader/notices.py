@@ -1,4 +1,4 @@
-"""Warnings from a dataset of ours. A worker of our loader passes them to the main process, where
+"""Warnings from within a dataset. A worker of our loader passes them to the main process, where
 the user's filters are."""
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ def send_notices_to(warn: Callable[[str, str], None]) -> None:
     _senders[os.getpid()] = warn
 
 
-def notify(text: str) -> None:
+def notify(text: str, stacklevel: int = 2) -> None:
     if (send := _senders.get(os.getpid())) is not None:
         send(text, text)
     else:
-        warnings.warn(text, stacklevel=2)
+        warnings.warn(text, stacklevel=stacklevel)

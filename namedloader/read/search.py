@@ -67,6 +67,8 @@ def reachable(roots: Iterable[Found]) -> Iterator[Found]:
     # The objects are kept, so that no id is used again.
     seen: dict[int, object] = {id(each): each for each in _GLOBAL_GENERATORS}
     for root in roots:
+        if type(root[1]) in (list, tuple, dict):  # As a dataset, it runs no code.
+            continue
         waiting, limit = deque([root]), len(seen) + _MOST_OBJECTS
         while waiting and len(seen) < limit:
             path, value = waiting.popleft()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from types import EllipsisType
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from .._torch_private import subclasses_disabled
+from ..notices import notify
 from . import native
 from .arrays import from_array, is_data_array
 from .base import as_named, is_adoptable, operand_names
@@ -47,10 +47,10 @@ def named(data: Tensor | npt.ArrayLike, *names: Name | EllipsisType | Names) -> 
         source = native.stripped(tensor) if is_eager and native.has_names(tensor) else tensor
         result = as_named(cls, source, _chosen(names, current, tensor.ndim))
     if is_eager and is_tv_tensor(tensor):
-        warnings.warn(
+        notify(
             f"{type_is_lost(tensor)} Name it after the last transform: with the loader's names=, "
             "or as named(x.as_subclass(torch.Tensor), ...).",
-            stacklevel=2,
+            stacklevel=3,
         )
     if is_eager and vars(tensor):
         vars(result).update(metadata_of(tensor).of_a_result().attributes or {})

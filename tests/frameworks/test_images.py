@@ -10,7 +10,7 @@ from torchvision.transforms import v2
 import snippets
 from namedloader import NamedCollate, NamedDataLoader, Pad, named
 from namedloader.integrations import upgrade
-from support import ROOT, assert_same, run_python, warned
+from support import ROOT, Calls, assert_same, run_python, warned
 
 KINDS = {
     tv_tensors.Mask: ("h", "w"),
@@ -31,6 +31,14 @@ def test_named_says_that_the_type_is_lost(cls):
     with warned() as texts:
         named(ramp(cls).as_subclass(torch.Tensor), *KINDS[cls])
     assert texts == []
+
+
+def test_workers_say_so_once_in_the_main_process():
+    dataset = Calls(lambda _: named(ramp(tv_tensors.Mask), "h", "w"), 4)
+    loader = NamedDataLoader(dataset, num_workers=2)
+    with warned() as texts:
+        list(loader), list(loader)
+    assert ["tv_tensors.Mask" in text for text in texts] == [True]
 
 
 @pytest.mark.parametrize("cls", KINDS)
