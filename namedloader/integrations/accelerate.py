@@ -61,17 +61,24 @@ def upgrade(loader: DataLoader[Any], **options: Any) -> Any:
         )
     upgraded = _upgraded(base, options)
     if upgraded is not base:
-        is_shared = any(getattr(s, "num_processes", 1) > 1 for s in layers_of(index_sampler(base)))
-        loses_length = is_shared and length_of(upgraded) is None and length_of(base) is not None
-        is_shared_stream = getattr(base.dataset, "num_processes", 1) > 1
-        if loses_length or (is_shared_stream and options.get("pack") is not None):
-            raise ValueError(
-                "with these options the ranks would take different numbers of steps. Give them "
-                "and ranks='auto' to a NamedDataLoader, and that to "
-                "namedloader.integrations.prepare(accelerator, loader)."
-            )
+        _require_divisible(loader, base, upgraded)
         _adapted(loader, upgraded)
     return loader
+
+
+def _require_divisible(prepared: Any, base: DataLoader[Any], ours: NamedDataLoader[Any]) -> None:
+    """Accelerate divides by position, so it needs the number and the size of the batches fixed."""
+    dividers = [vars(prepared).get("state"), base.dataset, *layers_of(index_sampler(base))]
+    if all(getattr(each, "num_processes", 1) == 1 for each in dividers):
+        return
+    recipe = ours._run_settings().recipe
+    loses_length = not recipe.is_stream and length_of(ours) is None and length_of(base) is not None
+    if loses_length or recipe.corpus is not None or recipe.packing is not None:
+        raise ValueError(
+            "Accelerate cannot divide these batches: it would lose rows, or give the ranks "
+            "different numbers of steps. Give the dataset, the options and ranks='auto' to a "
+            "NamedDataLoader, and that to namedloader.integrations.prepare(accelerator, loader)."
+        )
 
 
 def prepare(accelerator: Any, loader: NamedDataLoader[Any]) -> Any:

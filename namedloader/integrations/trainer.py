@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..collate.collator import DEFAULTS, collator_behind
+from ..data.corpus import corpus_of
 from ..inspection import layers_of
 from ..loader import NamedDataLoader
 from ..order.base import length_of
@@ -137,7 +138,8 @@ def _prepared(
         if refuses_rebuild(loader):
             return prepare(accelerator, loader)  # type: ignore[arg-type]
         is_stock = not isinstance(loader, NamedDataLoader)
-        if is_stock and options and options.get("ranks", "auto") is not None:
+        is_called_for = options or corpus_of(loader.dataset) is not None
+        if is_stock and is_called_for and options.get("ranks", "auto") is not None:
             ours = upgrade(loader, **_defaults(trainer.args, options) | options)
             if isinstance(ours, NamedDataLoader) and ("ranks" in options or _can_be_dealt(ours)):
                 return prepare(accelerator, ours)

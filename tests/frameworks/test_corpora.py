@@ -92,10 +92,13 @@ def check_lightning(folder, devices):
         first, whole = values(loader_of(dataset)), epochs_of(loader_of(dataset))
         assert first != values(loader_of(dataset, shuffle=False))
         assert fit(devices, loader_of(dataset), folder / name, **options) == whole, name
+        real = epochs_of(loader_of(dataset, uneven="keep"))
         steps = (2, len(first) - 1, len(first), len(first) + 1) if name == "shards" else (3,)
         for step in steps:
             start = folder / name / f"step={step}.ckpt"
-            assert fit(devices, loader_of(dataset), None, start) == whole[step:], (name, step)
+            rest = fit(devices, loader_of(dataset), None, start)
+            # A resumed run may have other filler.
+            assert all(a == b or b not in real for a, b in zip(rest, whole[step:], strict=True))
         found = lightning_trainer(devices, **options).predict(Task(), loader_of(dataset))
         assert values(found) == first, name
     if devices > 1:
@@ -133,13 +136,13 @@ def check_accelerate(folder):
     for call in (accelerator.prepare, accelerate.skip_first_batches):
         with pytest.raises(ValueError, match="lose its shuffle="):
             call(shuffled)
-    # Accelerate divides this one: rank 0 reads it all, for every rank.
-    loader = upgrade(accelerator.prepare(DataLoader(shards, 2)), shuffle=True, seed=1, **PACKING)
-    assert set(elements(gather_object(values(loader)))) == set(ELEMENTS)
-    if accelerator.num_processes > 1:
-        shared = accelerator_with(dispatch_batches=False).prepare(DataLoader(shards, 2))
-        with pytest.raises(ValueError, match="different numbers of steps"):
-            upgrade(shared, **PACKING)
+    for dispatches, options in ((True, {"collate_fn": padded}), (False, PACKING)):
+        stock = accelerator_with(dispatch_batches=dispatches).prepare(DataLoader(shards, 2))
+        if accelerator.num_processes == 1:
+            assert elements(values(upgrade(stock, shuffle=True, **options))) == ELEMENTS
+        else:
+            with pytest.raises(ValueError, match="cannot divide these batches"):
+                upgrade(stock, **options)
 
 
 def check_trainer(folder):
@@ -172,6 +175,9 @@ def check_trainer(folder):
         seen = trained(found["shards"], options, len(steps), 4, start=start)
         assert seen == [batch for step in steps[start:] for batch in step], start
 
+    padded = NamedCollate(names=NAMES, pad="t")
+    rows = trainer_with(None, {}, data_collator=padded).get_eval_dataloader(found["shards"])
+    assert values(rows) == values(loader_of(found["shards"], shuffle=False, pack=None, pad="t"))
     for name in ("shards", "rows"):
         assert (
             elements([trainer_with(None, options).evaluate(found[name])["eval_rows"]]) == ELEMENTS
