@@ -72,6 +72,12 @@ def _require_divisible(prepared: Any, base: DataLoader[Any], ours: NamedDataLoad
     if all(getattr(each, "num_processes", 1) == 1 for each in dividers):
         return
     recipe = ours._run_settings().recipe
+    if recipe.may_skip and getattr(dividers[0], "num_processes", 1) > 1:
+        warnings.warn(
+            "Accelerate cuts each step into equal parts, so it leaves out good samples after a "
+            "skipped one. Set dispatch_batches=False, or divide the data with ranks=.",
+            stacklevel=3,
+        )
     loses_length = not recipe.is_stream and length_of(ours) is None and length_of(base) is not None
     if loses_length or recipe.corpus is not None or recipe.packing is not None:
         raise ValueError(

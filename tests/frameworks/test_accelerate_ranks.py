@@ -145,6 +145,9 @@ def check_refusals():
         with pytest.raises(ValueError, match="uneven='pad' or 'drop'"):
             gathered(accelerator, uneven)
         uneven.end()
+        dispatched = accelerator_with(dispatch_batches=True).prepare(DataLoader(range(8), 2))
+        with pytest.warns(UserWarning, match="leaves out good samples"):
+            upgrade(dispatched, max_skipped=1)
 
 
 def check_options_that_accelerate_divides():
