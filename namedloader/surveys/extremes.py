@@ -15,6 +15,8 @@ _FAR = 4
 _EDGE_SAMPLES = 5
 # A small integer that is rare is more likely a rare class.
 _LEAST_INTEGER_GAP = 16
+# Many samples that are spread over more classes than this are a tail.
+_MOST_WRONG_CLASSES = 3
 # With fewer samples than about this, a wide gap comes by chance.
 _FEW_SAMPLES = 16
 
@@ -100,17 +102,17 @@ class Extremes:
             reach, body = inner.most - origin, usual - origin
             if not is_rare(count - total, count) or reach <= 0:
                 continue
-            is_whole, far = isinstance(inner.most, int), float(_FAR)
+            is_whole = isinstance(inner.most, int)
+            is_class, far = is_whole and self._are_single, _FAR * (1 + _FEW_SAMPLES / total)
             if is_whole and outer.least - inner.most < _LEAST_INTEGER_GAP:
                 continue
+            if is_class and len(bins) - at > _MOST_WRONG_CLASSES and count - total > count / 100:
+                continue
             if inner.at_most >= _EDGE_SAMPLES:
-                body, far = reach, far / 2 if is_whole and self._are_single else far
+                body, far = reach, far / 2 if is_class else far
             elif is_whole:  # Classes that follow each other closely are no tail, however rare.
                 body = max(body, min(at / 2, reach))
-            if body > 0 and outer.least - origin > far * (1 + _FEW_SAMPLES / total) * reach * (
-                reach / body
-            ):
-                is_class = is_whole and self._are_single
+            if body > 0 and outer.least - origin > far * reach * (reach / body):
                 bound = inner.most if is_class else _rounded(inner.most + reach, reach, is_whole)
                 groups = {k: (sign * s.most, side.tally.groups[k]) for k, s, _ in bins[at:]}
                 return Outliers(sign * inner.most, sign * bound, groups)

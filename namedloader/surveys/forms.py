@@ -89,6 +89,8 @@ def _difference(form: Form, usual: Form, is_turning_rare: bool) -> Difference | 
     if form.category != usual.category:
         if form.category == "none":
             return "none", "is None"
+        if form.type == usual.type:
+            return "type", f"is a {form.type} with other contents than most have"
         return "type", f"has type {form.type}, but most have {usual.type}"
     if len(form.names) != len(usual.names):
         return "dimensions", f"has {len(form.names)} dimensions, but most have {len(usual.names)}"

@@ -25,7 +25,6 @@ from ..tensor.parts import loses_metadata_if_named, plain_data
 
 MOST_CLASSES = 100
 MOST_ITEMS = 32  # Of a list or tuple, that are looked at as fields.
-_MOST_DEPTH = 16
 _LONGEST_CLASS_NAME = 80
 # An array's histogram is drawn from this many of its values.
 _PROBES = 16
@@ -90,12 +89,12 @@ class Measurer:
     def __init__(self) -> None:
         self._uncounted: set[Path] = set()
 
-    def of(self, value: Any, path: Path = ()) -> list[Measure]:
+    def of(self, value: Any, path: Path = (), ancestors: tuple[int, ...] = ()) -> list[Measure]:
         """A container comes before its fields."""
         name = type(value).__name__
         if issubclass(type(value), Tensor):
             return [self._tensor(value, path, name)]
-        if is_opaque(value) or len(path) > _MOST_DEPTH:
+        if is_opaque(value) or id(value) in ancestors:
             return [Measure(path, _form("object", name))]
         if type(value) is not dict and (leaf := self._leaf(value, path, name)) is not None:
             return [leaf]
@@ -113,7 +112,7 @@ class Measurer:
             items, own = items_of(value, kind), Measure(path, _form("mapping", name))
         measures = [own._replace(keys=frozenset(key for key, _ in items))]
         for key, item in items:
-            measures += self.of(item, (*path, key))
+            measures += self.of(item, (*path, key), (*ancestors, id(value)))
         return measures
 
     def _leaf(self, value: Any, path: Path, name: str) -> Measure | None:

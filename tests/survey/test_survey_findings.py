@@ -116,6 +116,17 @@ def test_a_few_images_that_were_not_resized():
     assert survey([np.ones((sizes.get(i, 32), 2)) for i in range(100)]).bad == list(sizes)
 
 
+def test_a_list_of_numbers_that_holds_something_else():
+    (finding,) = survey([[1, None if i == 3 else 2, 3] for i in range(20)]).findings
+    assert finding == (3, "type", (), "is a list with other contents than most have")
+
+
+def test_a_sample_that_holds_itself():
+    sample = {"x": 1}
+    sample["left"] = sample["right"] = sample
+    assert list(survey([sample]).fields) == [("x",), ("left",), ("right",)]
+
+
 def test_a_tuple_that_lacks_its_label():
     dataset = Faulty([(x, 1) for x in PIXELS], {0: lambda sample: sample[:1]})
     assert found(survey(dataset)) == {(0, "missing", 1)}

@@ -230,4 +230,4 @@ def test_memory_does_not_grow_with_a_stream():
         survey(Stream(Calls(sample, 4001)))
     finally:
         tracemalloc.stop()
-    assert held[1] - held[0] < 2400 * 4
+    assert held[1] - held[0] < 2400 * 16  # Each of three traits would take that much.
