@@ -22,6 +22,7 @@ class Extents(NamedTuple):
 
     places: list[range | list[int]]
     padded_size: int | None = None  # Unknown for lengths that are not as Pad made them.
+    is_mask: bool = False
 
     def require_size(self, dim: str, size: int, path: Path) -> None:
         padded = self.padded_size
@@ -126,4 +127,5 @@ def _of_mask(dim: str, given: object, data: Tensor, batch_dim: str) -> Extents:
     found: list[list[int]] = [np.flatnonzero(row).tolist() for row in rows.numpy()]
     runs = [range(at[0], at[-1] + 1) if at else range(0) for at in found]
     pairs = zip(runs, found, strict=True)
-    return Extents([run if len(run) == len(at) else at for run, at in pairs], rows.shape[1])
+    places = [run if len(run) == len(at) else at for run, at in pairs]
+    return Extents(places, rows.shape[1], is_mask=True)

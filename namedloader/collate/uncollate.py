@@ -93,7 +93,7 @@ def uncollate(batch: Any, /, *, batch_dim: str | None = None, **extents: object)
     if len(counts) > 1:
         raise CollateError(f"{' and '.join(extents)} are for different numbers of samples.")
     padded = {n for tensor in tensors if batch_dim in names_of(tensor) for n in names_of(tensor)}
-    padded |= {dim for dim, each in found.items() if each.padded_size is not None}
+    padded |= {dim for dim, each in found.items() if each.is_mask}
     splitter = _Splitter(batch_dim, found, padded)
     splitter.count = counts.pop() if counts else splitter.count_in(batch, tensors)
     samples = splitter.split(batch, ())

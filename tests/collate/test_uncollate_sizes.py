@@ -66,6 +66,13 @@ def test_a_column_is_never_guessed(dims):
         uncollate(images, **dict.fromkeys(dims, sizes.clone()))
 
 
+def test_a_pads_lengths_still_split_an_output_without_padding():
+    collate = NamedCollate(names=("time",), pad=Pad("time", lengths="n", mask="m"))
+    ids, lengths, mask = collate([[1, 2, 3], [4]])
+    joined = named(ids[mask], "time")
+    assert [each.tolist() for each in uncollate(joined, time=lengths)] == [[1, 2, 3], [4]]
+
+
 def test_lengths_cannot_undo_padding_on_the_left():
     images, sizes, mask = padded(side="left")
     with pytest.raises(CollateError, match="padded on the left"):
