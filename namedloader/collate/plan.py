@@ -30,7 +30,7 @@ from ..tensor.containers import (
     rebuilt,
     undeclared_attributes,
 )
-from ..tensor.parts import is_foreign
+from ..tensor.parts import is_foreign, loses_metadata_if_named
 from . import checks
 from .align import is_array
 from .arrays import Arrays
@@ -245,7 +245,9 @@ class Field:
         first, specs = values[0], self._specs
         if not isinstance(first, Tensor) or (specs.names is not None and not is_foreign(first)):
             require_none(specs, first, self._path)
-        elif specs.is_about_arrays:
+        elif specs.is_about_arrays or (
+            specs.other_names is not None and loses_metadata_if_named(first)
+        ):
             column = self._arrays.aligned(values, context)
             if specs.check is not None:
                 checks.apply(specs.check, column)

@@ -4,6 +4,8 @@ import pytest
 import torch
 from accelerate import Accelerator
 from monai.data import MetaTensor
+from monai.data.utils import collate_meta_tensor_fn
+from torch.utils.data._utils.collate import default_collate_fn_map
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
@@ -85,10 +87,15 @@ def test_a_mask_padded_with_class_0_by_default(pad, widths, fill, warns):
     assert ["value={'mask': 255}" in text for text in texts] == [True] * warns
 
 
-def test_the_ellipsis_says_that_it_leaves_a_meta_tensor_unnamed(workers):
+@pytest.mark.parametrize("is_registered", [False, True])
+def test_the_ellipsis_says_that_it_leaves_a_meta_tensor_unnamed(is_registered, monkeypatch):
+    # MONAI's list_data_collate registers this for good, the first time that it is called.
+    monkeypatch.setitem(default_collate_fn_map, MetaTensor, collate_meta_tensor_fn)
+    if not is_registered:
+        monkeypatch.delitem(default_collate_fn_map, MetaTensor)
     samples = [{"scan": MetaTensor(torch.ones(1, 2)), "plain": torch.ones(1, 2)}] * 4
     with warned() as texts:
-        batch, _ = NamedDataLoader(samples, 2, names={...: ("c", "x")}, num_workers=workers)
+        batch, _ = NamedDataLoader(samples, 2, names={...: ("c", "x")})
         list(NamedDataLoader(samples, 2, names={...: ("c", "x"), "scan": None}))
         list(NamedDataLoader(samples, 2, names={...: ("x",)}))
     assert (type(batch["scan"]), batch["plain"].names) == (MetaTensor, ("batch", "c", "x"))
