@@ -11,8 +11,8 @@ from namedloader import Cached, NamedDataLoader
 
 from . import measure, workloads
 
-_BATCHES, _CROP = 128, 192
-_LATER_EPOCHS = 3
+_BATCHES, _CROP = 64, 192
+_LATER_EPOCHS = 2
 
 
 def _cropped(sample):
