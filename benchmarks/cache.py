@@ -31,15 +31,21 @@ class Cropped(Dataset):
         return _cropped(self.dataset[index])
 
 
-def _in_monai(dataset):
+def _monai_wrapper():
     from monai.data import CacheDataset
-    from monai.transforms import Randomizable
+    from monai.transforms import Transform
 
-    class Crop(Randomizable):  # It caches what comes before the first transform of this class.
-        def __call__(self, sample):
-            return _cropped(sample)
+    class Decode(Transform):  # It caches the steps of this class that come first.
+        def __init__(self, dataset):
+            self.dataset = dataset
 
-    return CacheDataset(range(len(dataset)), [dataset.__getitem__, Crop()], progress=False)
+        def __call__(self, index):
+            return self.dataset[index]
+
+    # The crop changes nothing in place, so MONAI can be spared its copy of each sample.
+    return lambda dataset: CacheDataset(
+        range(len(dataset)), [Decode(dataset), _cropped], progress=False, copy_cache=False
+    )
 
 
 def _cached(dataset):
@@ -73,7 +79,7 @@ def run(options):
         "stock, Cached": (DataLoader, _cached),
     }
     if not options.no_peers and importlib.util.find_spec("monai"):
-        contenders["stock, MONAI's CacheDataset"] = (DataLoader, _in_monai)
+        contenders["stock, MONAI's CacheDataset"] = (DataLoader, _monai_wrapper())
     dataset = workloads.dataset(workloads.JPEG, "plain", _BATCHES)
     rounds = [
         {name: _seconds(*each, dataset) for name, each in contenders.items()}

@@ -55,8 +55,7 @@ class SampleStore:
 
     def put(self, index: int, data: Encoded) -> None:
         """Does nothing if there is no room, or if the index has its sample."""
-        if self._has_room(*self.usage(), len(data)):
-            self._exclusively(lambda: self._append(index, data))
+        self._exclusively(lambda: self._append(index, data))
 
     def usage(self) -> tuple[int, int]:
         """The bytes of all samples, and their count."""
@@ -78,12 +77,10 @@ class SampleStore:
         entry = _ENTRY.unpack(self._padded((index + 1) * _ENTRY.size, _ENTRY.size))
         return entry[:2] if entry[1] and entry[:2] == entry[2:] else None
 
-    def _has_room(self, used: int, count: int, size: int) -> bool:
-        return used + size + (count + 1) * _ENTRY.size <= self._limit
-
     def _append(self, index: int, data: Encoded) -> None:
         (used, count), size = self.usage(), len(data)
-        if self._has_room(used, count, size) and self._place(index) is None:
+        has_room = used + size + (count + 1) * _ENTRY.size <= self._limit
+        if has_room and self._place(index) is None:
             offset = self._samples_at + used
             self._file.write(offset, data)
             self._file.write(0, _HEADER.pack(used + size, count + 1))
