@@ -1,5 +1,5 @@
-"""Every use of a private API of torch or of multiprocessing. A new release of either should need
-changes here only."""
+"""Every use of a private API of torch or of Python. A new release of either should need changes
+here only."""
 
 from __future__ import annotations
 
@@ -152,11 +152,12 @@ def inside_transform() -> bool:
 is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled  # type: ignore[attr-defined]
 _dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 _function_modes: Callable[[], int] = torch._C._len_torch_function_stack
+_are_transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 
 def is_intercepted() -> bool:
     """Whether a mode or a transform is active, under which a new tensor may have no memory."""
-    return _dispatch_modes() + _function_modes() > 0 or inside_transform()
+    return _dispatch_modes() + _function_modes() > 0 or _are_transforms_active()
 
 
 class Unintercepted:
@@ -345,3 +346,14 @@ def descriptor_for_child(descriptor: int) -> Any:
 def posix_shared_memory() -> ModuleType:
     """Has shm_open and shm_unlink. `shared_memory` would add two descriptors to each block."""
     return importlib.import_module("_posixshmem")
+
+
+# ---- random ----
+
+PYTHON_GENERATOR: Any = random._inst
+_C_RANDOM: Any = random.Random.__mro__[1]
+seed_python_twister: Callable[[int], None] = _C_RANDOM.seed.__get__(PYTHON_GENERATOR)
+# The addresses of all that it holds in C: a position of 4 bytes, and then the 624 words.
+PYTHON_TWISTER = slice(
+    id(PYTHON_GENERATOR) + object.__basicsize__, id(PYTHON_GENERATOR) + _C_RANDOM.__basicsize__
+)

@@ -13,8 +13,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Any, NamedTuple, Protocol
 
 from ..read.transforms import TransformSeeder
-from ..resume.generators import derived, seeded
+from ..resume.generators import derived
 from ..resume.lanes import Cursor
+from ..resume.seeding import Seeded
 from .division import RECORD_BITS, WHOLE, Numbers, part_of, shuffled
 from .scan import Claim, Entry, Failure, Scan
 
@@ -78,7 +79,7 @@ def _seeding(transforms: TransformSeeder, seed: int | None, lap: int, spot: int)
     if seed is None:
         yield
     else:
-        with seeded(own := derived(seed, lap, spot)), transforms.seeding(own):
+        with Seeded(own := derived(seed, lap, spot)), transforms.seeding(own):
             yield
 
 

@@ -16,9 +16,10 @@ from ..resume import version_1
 from ..resume.accessors import GLOBALS, Role, StateAccessors, accessors_of
 from ..resume.cursor import SourceCursor
 from ..resume.digests import Digest, crc_of_items
-from ..resume.generators import derived, preserving_globals, seeded
+from ..resume.generators import derived, preserving_globals
 from ..resume.position import Position, Resumption, SourcePosition, Task
 from ..resume.replay import Chunk, Source
+from ..resume.seeding import Seeded
 from ..wrappers import set_epoch_of
 from .base import IndexOrder
 
@@ -153,14 +154,14 @@ class SamplerOrder(IndexOrder):
 def _one(iterator: Iterator[object], number: int) -> Chunk:
     for indices in iterator:
         # A batch sampler may fill the same list again.
-        return Chunk([indices.copy() if type(indices) is list else indices], False)
-    return Chunk([], True)
+        return [indices.copy() if type(indices) is list else indices], False
+    return [], True
 
 
 def several(size: int, drop_last: bool, iterator: Iterator[object], number: int) -> Chunk:
     indices = list(itertools.islice(iterator, size))
     is_short = len(indices) < size
-    return Chunk([indices] if indices and not (is_short and drop_last) else [], is_short)
+    return [indices] if indices and not (is_short and drop_last) else [], is_short
 
 
 def _digested(digest: Digest, indices: object) -> Digest:
@@ -176,4 +177,4 @@ def _counted(digest: Digest, indices: object) -> Digest:
 def _seeding(seed: int | None, is_known: bool, number: int) -> AbstractContextManager[object]:
     if seed is None or (number and is_known):
         return contextlib.nullcontext()
-    return seeded(derived(seed, number))
+    return Seeded(derived(seed, number))

@@ -23,7 +23,7 @@ class StreamOrder(Order):
         self._saved_rng.adopt(position.readings or {})
 
     def next_task(self) -> Task | None:
-        count = len(self._workers)
+        count = self._settings.num_workers or 1
         if len(self._exhausted) == count:
             return None
         while self._taken % count in self._exhausted:

@@ -105,10 +105,13 @@ class Fetcher:
         self._reader.close()
 
     def _completed(self, delivery: Delivery) -> Delivery:
-        position, delivery.lane = self._reader.snapshot(), self._reader.lane_report()
+        position = self._reader.snapshot()
+        if self._recipe.corpus is not None:
+            delivery.lane = self._reader.lane_report()
         if position is not None:
             delivery.changes, self._reported = position.changes_since(self._reported), position
-        self.add_warnings(delivery)
+        if self._warnings:
+            self.add_warnings(delivery)
         return delivery
 
     def add_warnings(self, delivery: Delivery) -> None:

@@ -44,14 +44,14 @@ class PackedStreamReader(StreamReader):
                 batch = self._packer.next_batch(functools.partial(self._draw, iterator))
             except BadSample as bad:
                 if not (recipe.may_skip and bad.may_skip):
-                    return Chunk([Read((), (), skipped=skipped or None, error=bad.error)], False)
+                    return [Read((), (), skipped=skipped or None, error=bad.error)], False
                 skipped.append(Skipped(bad.index, bad.error))
                 continue
             if batch is None:
-                return Chunk([Read((), (), skipped=skipped)] if skipped else [], True)
+                return [Read((), (), skipped=skipped)] if skipped else [], True
             indices = [item[2] for item in batch.items]
-            return Chunk([Read(batch.samples, indices, skipped=skipped or None)], False)
-        return Chunk([Read((), (), skipped=skipped)], False)
+            return [Read(batch.samples, indices, skipped=skipped or None)], False
+        return [Read((), (), skipped=skipped)], False
 
     def _draw(self, iterator: Iterator[object]) -> Item | None:
         if self._has_ended:

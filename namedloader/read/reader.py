@@ -8,12 +8,14 @@ import heapq
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from ..collate.context import CollateContext, CollateError
-from ..resume.generators import SavedGlobalRng, seed_globals, seeded
+from ..resume.generators import SavedGlobalRng
 from ..resume.lanes import LaneReport
 from ..resume.position import SourcePosition, Task
+from ..resume.seeding import Seeded, seed_globals
 from ..run.stats import MOST_SLOW
 from .duplicates import Watch
 from .recipe import Recipe
@@ -22,6 +24,9 @@ from .status import WorkerStatus, shown
 from .transforms import TransformSeeder
 
 UNSEEDED = contextlib.nullcontext()
+# Timing a sample as quick as this would slow it down, so after so many batches of them it stops.
+_QUICK_SAMPLE_SECONDS = 0.00002
+_TIMED_BATCHES = 32
 
 # Gives the tasks that wait behind the present one, each once. It raises if none is wanted any more.
 Coming = Callable[[], Iterable[Task]]
@@ -54,7 +59,7 @@ class Host(NamedTuple):
 
     def _seeding_globals(self, seed: int) -> AbstractContextManager[object]:
         if not self.is_private:
-            return seeded(seed)
+            return Seeded(seed)
         seed_globals(seed)
         return UNSEEDED
 
@@ -104,13 +109,16 @@ class Inspector:
 class Reader:
     """Turns tasks into samples, from one copy of a dataset and for one epoch after another."""
 
+    _last_good: Sequence[object] = ()  # An index, for filler where the keys are not numbers.
+
     def __init__(self, recipe: Recipe, host: Host) -> None:
         self._recipe, self._host = recipe, host
         self._slow_times = [0.0] * MOST_SLOW  # A heap.
+        self._timed_batches = _TIMED_BATCHES  # While it is above 0, each sample is timed.
 
     def restore(self, start: Start) -> None:
         """Begin an epoch at the start's position."""
-        self._slow_times = [0.0] * MOST_SLOW
+        self._slow_times, self._timed_batches = [0.0] * MOST_SLOW, _TIMED_BATCHES
 
     def read(self, task: Task) -> Read | None:
         """None at the end of a stream."""
@@ -156,6 +164,19 @@ class Reader:
             return None
         return Slow(indices[times.index(seconds)], seconds)
 
+    def _slowest_of_batch(self, stamps: list[float], indices: Sequence[object]) -> Slow | None:
+        """Without a time for each sample, a slow batch is reported whole."""
+        was_timed = len(stamps) > 1
+        seconds = (stamps[-1] if was_timed else perf_counter()) - stamps[0]
+        if seconds > _QUICK_SAMPLE_SECONDS * len(indices):
+            self._timed_batches = _TIMED_BATCHES
+            if not was_timed:
+                whole = indices[0] if len(indices) == 1 else list(indices)
+                return self._slowest([0.0, seconds], [whole])
+        elif was_timed:
+            self._timed_batches -= 1
+        return self._slowest(stamps, indices) if was_timed else None
+
     def _finished(
         self,
         samples: list[object],
@@ -163,7 +184,9 @@ class Reader:
         stamps: list[float],
         failures: dict[int, Exception],
     ) -> Read:
-        read = Read(samples, indices, self._slowest(stamps, indices))
+        read = Read(samples, indices, self._slowest_of_batch(stamps, indices))
         if self._recipe.may_skip:
             read.skip_nones(failures)
+        if self._recipe.fills and len(read.indices):
+            self._last_good = read.indices[:1]
         return read

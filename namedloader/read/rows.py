@@ -37,7 +37,6 @@ class RowReader(Reader):
 
     # Only where reading runs ahead of the loop. Otherwise the dataset is asked when the loader is.
     _position: SourcePosition | None = None
-    _last_good: Sequence[object] = ()  # An index, for a dataset whose keys are not numbers.
 
     def __init__(self, recipe: Recipe, host: Host) -> None:
         super().__init__(recipe, host)
@@ -141,7 +140,7 @@ class RowReader(Reader):
         status = self._host.status
         samples: list[object] = []
         failures: dict[int, Exception] = {}
-        stamps = [perf_counter()]
+        stamps, is_timed = [perf_counter()], self._timed_batches > 0
         for status[PLACE], key in enumerate(keys):
             try:
                 samples.append(dataset[key])
@@ -153,20 +152,9 @@ class RowReader(Reader):
                     return Read((), indices, error=error)
                 failures[len(samples)] = error
                 samples.append(None)
-            stamps.append(perf_counter())
+            if is_timed:
+                stamps.append(perf_counter())
         return self._finished(samples, indices, stamps, failures)
-
-    def _finished(
-        self,
-        samples: list[object],
-        indices: Sequence[object],
-        stamps: list[float],
-        failures: dict[int, Exception],
-    ) -> Read:
-        read = super()._finished(samples, indices, stamps, failures)
-        if self._recipe.fills and len(read.indices):
-            self._last_good = read.indices[:1]
-        return read
 
     def _together(self, indices: Any) -> Read:
         began = perf_counter()

@@ -20,6 +20,9 @@ from .reader import UNSEEDED, Read, Reader
 from .records import Start
 from .status import PLACE
 
+# A digest costs as much as collating a small batch. So after this many, one in this many has one.
+_DIGESTED_BATCHES = 32
+
 
 class StreamReader(Reader):
     """Gives the stream's next batch for each task. A sample's index is its position in what this
@@ -126,7 +129,7 @@ class StreamReader(Reader):
         wanted = recipe.sizing.window if recipe.sizing else recipe.batch_size or 1
         samples: list[object] = []
         failures: dict[int, Exception] = {}
-        first, stamps = self._count, [perf_counter()]
+        first, stamps, is_timed = self._count, [perf_counter()], self._timed_batches > 0
         for status[PLACE] in range(first, first + wanted):
             try:
                 samples.append(next(iterator))
@@ -139,15 +142,16 @@ class StreamReader(Reader):
                 if not recipe.may_skip or inspect.isgenerator(iterator):
                     before = self._finished(samples, range(first, status[PLACE]), stamps, failures)
                     read = Read((), (), error=error, before_error=(before, status[PLACE]))
-                    return Chunk([read], False)
+                    return [read], False
                 failures[len(samples)] = error
                 samples.append(None)
-            stamps.append(perf_counter())
+            if is_timed:
+                stamps.append(perf_counter())
         self._count, has_ended = first + len(samples), len(samples) < wanted
         if not samples or (has_ended and recipe.drop_last):
-            return Chunk([], True)
+            return [], True
         read = self._finished(samples, range(first, self._count), stamps, failures)
-        return Chunk(self._by_size(read) if recipe.sizing else [read], has_ended)
+        return self._by_size(read) if recipe.sizing else [read], has_ended
 
     def _by_size(self, window: Read) -> list[Read]:
         assert self._recipe.sizing is not None
@@ -164,8 +168,11 @@ class StreamReader(Reader):
 
 
 def _digested(digest: Digest, read: Read) -> Digest:
+    crc, number = digest.crc or 0, digest.items // (len(read.indices) or 1)
+    if number < _DIGESTED_BATCHES or number % _DIGESTED_BATCHES == 0:
+        crc = crc_of_items(read.samples, crc, every=False)
     return Digest(
-        crc_of_items(read.samples, digest.crc or 0, every=False),
+        crc,
         digest.items + len(read.indices) + len(read.skipped or ()),
         digest.failures + (read.error is not None),
     )

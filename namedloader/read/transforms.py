@@ -123,7 +123,7 @@ class TransformSeeder:
 
     @staticmethod
     def is_needed() -> bool:
-        return bool(_classes())
+        return "monai.transforms" in sys.modules or "albumentations" in sys.modules
 
     @contextlib.contextmanager
     def seeding(self, seed: int, indices: object = None) -> Iterator[None]:

@@ -110,15 +110,17 @@ class SourceCursor(Generic[T]):
             raise StopIteration
         batch = current.waiting.popleft()
         digest = source.digested(position.digest or Digest(), batch)
-        self.position = SourcePosition._make((position.taken + 1, digest, *position[2:]))
+        self.position = tuple.__new__(SourcePosition, (position.taken + 1, digest, *position[2:]))
         return batch
 
     def note_state(self) -> None:
         """Ask for the source's own state after a batch, if it has one and one is due."""
+        if self._schedule is None:
+            return
         current, taken = self._pass, self.position.taken
         # A source that has ended may have reset its state already.
         is_new = taken > self.position.covered
-        if self._schedule is not None and is_new and not (current.waiting or current.has_ended):
+        if is_new and not (current.waiting or current.has_ended):
             iterable = self._source.iterable
             state = self._schedule.state_if_due(taken, source=iterable, iterator=current.iterator)
             if state is not None:

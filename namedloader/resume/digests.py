@@ -22,7 +22,7 @@ from ..tensor.arrays import ADDRESS_SPACE
 from ..tensor.base import is_dense
 from ..tensor.named_tensor import NamedTensor
 
-# A digest is taken for every batch, so only a part of each large value is read.
+# Digests are taken as the loop waits, so only a part of each large value is read.
 _MOST_BYTES = 1024
 _MOST_PARTS = 8
 _DEEPEST = 3

@@ -4,13 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import random
 from collections.abc import Container, Iterator
 
-import numpy as np
-import torch
-
-from .._torch_private import Unintercepted
 from .accessors import GLOBALS, Readings
 
 
@@ -18,27 +13,6 @@ def derived(*parts: object) -> int:
     """A seed of 63 bits that depends on every part, and on nothing else."""
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
-
-
-def seed_globals(seed: int) -> None:
-    # The three are the same algorithm, and would repeat each other if they had one seed.
-    torch.default_generator.manual_seed(seed)
-    np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])
-    random.seed(seed)
-
-
-@contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators for a while, and then leave them as they were."""
-    with Unintercepted():
-        states = torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate()
-    try:
-        seed_globals(seed)
-        yield
-    finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
 
 
 @contextlib.contextmanager

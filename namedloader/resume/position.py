@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +17,7 @@ Changes = dict[str, Any]
 BatchSizes = tuple[tuple[int, int], ...]
 
 _NO_READINGS: Readings = {}
+_USUAL_CHANGES = {"taken", "digest"}
 
 
 class Task(NamedTuple):
@@ -69,6 +71,8 @@ class SourcePosition(NamedTuple):
         )
 
     def changes_since(self, old: SourcePosition) -> Changes:
+        if all(map(operator.is_, self[2:], old[2:])):  # As after most batches of a stream.
+            return {"taken": self.taken, "digest": self.digest}
         changes = {key: a for key, a, b in zip(self._fields, self, old, strict=True) if a is not b}
         for key in ("prior_state", "unsaved"):  # The receiver keeps these itself.
             changes.pop(key, None)
@@ -78,6 +82,10 @@ class SourcePosition(NamedTuple):
         if "state" in changes:
             return self._replace(**changes, prior_state=self.state, unsaved=None)
         if task is None or task.indices is None or self.state is None:
+            if changes.keys() == _USUAL_CHANGES:
+                return tuple.__new__(
+                    SourcePosition, (changes["taken"], changes["digest"], *self[2:])
+                )
             return self._replace(**changes)
         # A copy for each batch would take quadratic time. The slice makes a second call harmless.
         unsaved, count = self.unsaved or [], self.taken - self.covered

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from types import WrapperDescriptorType
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from .accessors import Role, StateAccessors
 from .digests import Digest
@@ -24,11 +24,9 @@ from .position import EpochStartState, SourcePosition
 T = TypeVar("T")
 
 
-class Chunk(NamedTuple):
-    """The batches that one read of a source gives. A budget gives several."""
-
-    batches: list[Any]
-    has_ended: bool
+# The batches that one read of a source gives, of which a budget makes several, and whether it has
+# ended. A class would take longer to make than the list of a small batch's indices.
+Chunk = tuple[list[Any], bool]
 
 
 @dataclasses.dataclass
@@ -71,6 +69,7 @@ class Pass(Generic[T]):
                 source.load(state)
                 is_loaded = True
         self.iterator = iter(source.iterable)
+        self._items = _unrestarting(self.iterator)
         if state is not None:
             if not is_loaded:
                 source.load(state)
@@ -92,8 +91,7 @@ class Pass(Generic[T]):
     def fill(self, number: int) -> bool:
         """Have a batch waiting, and return False if there is none."""
         if not (self.waiting or self.has_ended):
-            assert self.iterator is not None
-            batches, self.has_ended = self._source.cut(_unrestarting(self.iterator), number)
+            batches, self.has_ended = self._source.cut(self._items, number)
             self.waiting.extend(batches)
             if self._must_unload:
                 self._must_unload = False

@@ -224,10 +224,12 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         window, supervisor, settings = self._window, self._supervisor, self._settings
         if self._placement is not None:
             self._placement.before_reading()
+        if not window.size:  # There is nothing to wait for.
+            return supervisor.made_now()
         patience = settings.timeout or _STALL_SECONDS
         deadline = perf_counter() + patience
         while True:
-            supervisor.fill(least=1)
+            supervisor.fill()
             if not window.open:
                 return None
             has_news = supervisor.collect(deadline - perf_counter())

@@ -24,7 +24,7 @@ from ..workers.pool import STOP_SECONDS, Activity, Workers
 from ..workers.processes import Processes
 from ..workers.threads import Threads
 from .early import EarlyTasks, is_told_the_epoch
-from .window import Window
+from .window import Slot, Window
 
 # A lock refuses a wait that is too long, such as that of timeout=inf.
 _LONGEST_WAIT_SECONDS = 3600.0
@@ -136,10 +136,10 @@ class Supervisor:
         reports, self._reports, self._awaited_reports = self._reports, [], set()
         return reports
 
-    def fill(self, extra: int = 0, least: int = 0) -> None:
+    def fill(self, extra: int = 0) -> None:
         """Fill the window, and open `extra` tasks beyond it, if there are as many."""
         window = self._window
-        while len(window.open) < (window.size + extra or least) and self._submit_next():
+        while len(window.open) < window.size + extra and self._submit_next():
             pass
         early = self._early
         while early.unsent and len(window.open) + len(early.unclaimed) < window.size + extra:
@@ -176,10 +176,17 @@ class Supervisor:
         self._needs_restart = False
         return slot is not None
 
+    def made_now(self) -> Slot | None:
+        """Without a window: the next task, answered. None once the order has no more."""
+        if self._window.open or self._submit_next():
+            self.collect(0)
+        return self._window.due()
+
     def collect(self, seconds: float) -> bool:
         """Wait, and put what has come into the window. Return whether anything has."""
         assert self._pool is not None
-        self._pool.wait(min(max(seconds, 0), _LONGEST_WAIT_SECONDS))
+        if self._settings.num_workers:
+            self._pool.wait(min(max(seconds, 0), _LONGEST_WAIT_SECONDS))
         self._needs_restart = True
         deliveries = self._pool.collect()
         for delivery in deliveries:

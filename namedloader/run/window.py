@@ -71,7 +71,8 @@ class Window:
             if task is not None and task.number not in self._already_delivered:
                 if before.start is not after.start:
                     before = before._replace(start=after.start, carried=after.carried)
-                slot = Slot(task, self._worker_for(task), before)
+                worker = self._worker_for(task) if self._settings.num_workers > 1 else 0
+                slot = Slot(task, worker, before)
                 if (calls := self._calls) is not None:
                     calls.append(self._settings.recipe.calls_for(task.indices))
                     self.size = self._settings.window(sum(calls) / len(calls))
@@ -91,8 +92,6 @@ class Window:
         return slot
 
     def _worker_for(self, task: Task) -> int:
-        if self._settings.num_workers < 2:
-            return 0
         workers, slots = self._order.workers_for(task), self.open.values()
         if self._balances:
             return min(workers, key=[s.worker for s in slots if s.delivery is None].count)
@@ -182,6 +181,5 @@ class Window:
         skipped += len(delivery.skipped or ())
         if lanes is not None and delivery.lane is not None:
             lanes = lanes.after(delivery.lane)
-        return Position(
-            seeds, "during", order, ahead, readers, batches, skipped, sizes, None, lanes
-        )
+        fields = seeds, "during", order, ahead, readers, batches, skipped, sizes, None, lanes
+        return tuple.__new__(Position, fields)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
-from typing import cast
+from collections.abc import Iterator
 
 from ..read.fetcher import Fetcher, seed_data_pipe
 from ..read.recipe import Recipe
@@ -11,7 +12,6 @@ from ..read.records import Delivery, Start
 from ..read.status import IDLE
 from ..resume.generators import SavedGlobalRng
 from ..resume.position import Task
-from .inbox import Inbox
 from .pool import Workers, shard_by_rank
 
 
@@ -20,9 +20,10 @@ class Inline(Workers):
 
     def __init__(self, recipe: Recipe, saved_rng: SavedGlobalRng) -> None:
         self._dataset = recipe.dataset
-        tasks = self._tasks = deque[Task]()
-        self._inbox = Inbox(lambda waits: tasks.popleft() if tasks else None)
-        self._fetcher = Fetcher(recipe, 0, [0, IDLE], None, saved_rng, self._inbox.coming)
+        self._tasks, self._unseen = deque[Task](), deque[Task]()
+        self._reads_ahead = recipe.overlaps_batches
+        coming = functools.partial(_drained, self._unseen)
+        self._fetcher = Fetcher(recipe, 0, [0, IDLE], None, saved_rng, coming)
         self._report: Delivery | None = None
 
     def begin(self, starts: list[Start]) -> None:
@@ -34,13 +35,21 @@ class Inline(Workers):
 
     def submit(self, worker: int, task: Task) -> None:
         self._tasks.append(task)
-
-    def wait(self, seconds: float) -> None:
-        pass
+        if self._reads_ahead:
+            self._unseen.append(task)
 
     def collect(self) -> list[Delivery]:
         report, self._report = self._report, None
-        return [report or self._fetcher.fetch(cast(Task, self._inbox.next()))]
+        if report is not None:
+            return [report]
+        if len(self._unseen) == len(self._tasks):
+            self._unseen.popleft()
+        return [self._fetcher.fetch(self._tasks.popleft())]
 
     def close(self) -> None:
         self._fetcher.close()
+
+
+def _drained(tasks: deque[Task]) -> Iterator[Task]:
+    while tasks:
+        yield tasks.popleft()

@@ -153,6 +153,15 @@ def test_statistics(workers):
     assert re.search(r"(?s)slowest +13 .*is the bottleneck, mostly in reading", str(stats))
 
 
+def test_a_slow_sample_among_very_quick_ones_is_found(monkeypatch):
+    monkeypatch.setattr("namedloader.read.reader._QUICK_SAMPLE_SECONDS", 0.05)
+    dataset = Calls(lambda i: time.sleep(0.3 * (i in (101, 105))) or i, 120)
+    loader = NamedDataLoader(dataset, 2)
+    list(loader)
+    # The first is known by its batch alone, and makes the reader time single samples again.
+    assert sorted(str(index) for index, _ in loader.stats().slowest[:2]) == ["105", "[100, 101]"]
+
+
 def test_statistics_of_a_loader_that_keeps_up():
     loader = NamedDataLoader(range(3))
     for _ in loader:
