@@ -32,7 +32,7 @@ def seed_globals(seed: int) -> None:
     else:  # Python makes the same words from the same three numbers, in half the time.
         seed_python_twister(seed + (1 << 64))
         memory[:-4], memory[-4:] = _python_words, _python_position
-        _numpy.set_bit_generator(bits)  # It drops a normal number that is waiting.
+    _numpy.set_bit_generator(bits)  # It drops a normal number that is waiting.
     seed_python_twister(seed)
     PYTHON_GENERATOR.gauss_next = None
 

@@ -19,6 +19,7 @@ def drawn():
 def seed_publicly(seed):
     torch.default_generator.manual_seed(seed)
     np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])
+    np.random.set_bit_generator(np.random.get_bit_generator())  # PCG64 keeps a waiting normal.
     random.seed(seed)
 
 
