@@ -1,0 +1,75 @@
+"""`num_workers="auto"` against the best hand-picked count, and the cost of an epoch boundary."""
+
+import statistics
+import sys
+import time
+from functools import partial
+
+from . import contenders, measure, workloads
+
+_STEP_SECONDS = 0.02
+# What "auto" is given to make up its mind, whichever comes first.
+_SETTLING_BATCHES, _SETTLING_SECONDS = 50, 2.0
+_ENDLESS = 1_000_000
+
+
+def _take(batches, step, count, seconds):
+    """Batches a second. The step sleeps, as one that waits for a device does."""
+    began, taken = time.perf_counter(), 0
+    while taken < count and time.perf_counter() - began < seconds:
+        measure.touch(next(batches))
+        taken += 1
+        if step:
+            time.sleep(step)
+    return taken / (time.perf_counter() - began)
+
+
+def _against_the_best(workload, step, options):
+    loaders = {
+        count: contenders.ours(workload, _ENDLESS, num_workers=count, seed=0)
+        for count in ("auto", *range(measure.WORKERS + 1))
+    }
+    iterators, rates = {}, {count: [] for count in loaders}
+    for count, loader in loaders.items():
+        iterators[count] = iter(loader)
+        is_auto = count == "auto"
+        _take(iterators[count], step, _SETTLING_BATCHES if is_auto else 8, _SETTLING_SECONDS)
+    for _ in range(options.rounds):
+        for count, batches in iterators.items():
+            # Workers have filled their window while the others were timed.
+            _take(batches, step, 2 * measure.WORKERS + 1, _SETTLING_SECONDS)
+            rates[count].append(_take(batches, step, _ENDLESS, options.seconds / 8))
+    medians = {count: statistics.median(each) for count, each in rates.items()}
+    tuned = medians.pop("auto")
+    best = max(medians, key=medians.get)
+    return [tuned / medians[best], loaders["auto"].stats().workers, best]
+
+
+def _steps(loader):
+    """The median seconds of an epoch's first step, with its `iter()`, and of any other."""
+    firsts, others = [], []
+    for _ in range(6):
+        last = time.perf_counter()
+        for number, _ in enumerate(loader):
+            time.sleep(_STEP_SECONDS)
+            (others if number else firsts).append(time.perf_counter() - last)
+            last = time.perf_counter()
+    return statistics.median(firsts[1:]) / statistics.median(others)
+
+
+def run(options):
+    rows = []
+    for name, workload in workloads.chosen(options, workloads.ALL).items():
+        print(f"measuring {name}", file=sys.stderr)
+        cells = [_against_the_best(workload, step, options) for step in (0, _STEP_SECONDS)]
+        rows.append([name, *cells[0], *cells[1], 0.9])
+    header = ["workload", "no step", "chose", "best", "20 ms step", "chose", "best", "must reach"]
+    measure.print_table("Batches a second under 'auto', over the best count's", header, rows)
+
+    make = partial(
+        contenders.ours, workloads.JPEG, 10, shuffle=True, seed=0, persistent_workers=True
+    )
+    rows = [[count, _steps(make(num_workers=count))] for count in ("auto", measure.WORKERS)]
+    measure.print_table(
+        "An epoch's first step of `jpeg`, over any other", ["workers", "time"], rows
+    )
