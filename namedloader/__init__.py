@@ -21,7 +21,7 @@ from .tensor.named_tensor import NamedTensor
 from .tensor.names import NamingError
 from .tensor.strictness import checking
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Budget",
