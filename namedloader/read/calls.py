@@ -12,8 +12,7 @@ import os
 import queue
 import threading
 import weakref
-from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -30,7 +29,59 @@ class Result(NamedTuple):
     seconds: float
 
 
-_Queue = queue.SimpleQueue[tuple[Future[Result], Method, object] | None]
+class Call:
+    """One call, which one thread waits for. A Future would cost more than a quick read does."""
+
+    __slots__ = ("_is_pending", "argument", "is_cancelled", "method", "result", "task")
+
+    def __init__(self, method: Method, argument: object) -> None:
+        self.method, self.argument = method, argument
+        self.result: Result | None = None
+        self.task: asyncio.Task[None] | None = None
+        self.is_cancelled = False
+        self._is_pending = threading.Lock()
+        self._is_pending.acquire()
+
+    def finish(self, result: Result) -> None:
+        self.result, self.task = result, None
+        self._is_pending.release()
+
+    def wait(self, seconds: float) -> Result | None:
+        if self.result is None:
+            self._is_pending.acquire(timeout=seconds)
+        return self.result
+
+    def cancel(self) -> None:
+        self.is_cancelled = True
+        if (task := self.task) is not None:
+            task.get_loop().call_soon_threadsafe(task.cancel)
+
+    def run(self) -> None:
+        began = perf_counter()
+        try:
+            value = self.method(self.argument)
+        except BaseException as error:  # Even SystemExit, or the reader would wait for good.
+            self.finish(Result(None, error, perf_counter() - began))
+            return
+        if inspect.iscoroutine(value):  # As from a ConcatDataset of asynchronous datasets.
+            rest = self._awaited(lambda _: value)
+            asyncio.run_coroutine_threadsafe(rest, _event_loop(os.getpid())).result()
+        else:
+            self.finish(Result(value, None, perf_counter() - began))
+
+    async def run_on_loop(self, slots: asyncio.Semaphore) -> None:
+        async with slots:
+            if not self.is_cancelled:
+                await self._awaited(self.method)
+
+    async def _awaited(self, method: Method) -> None:
+        began = perf_counter()
+        try:
+            value = await method(self.argument)
+        except BaseException as error:  # SystemExit would end the event loop.
+            self.finish(Result(None, error, perf_counter() - began))
+        else:
+            self.finish(Result(value, None, perf_counter() - began))
 
 
 class Calls:
@@ -39,22 +90,21 @@ class Calls:
     def __init__(self, count: int) -> None:
         self._count = count
         self._slots = asyncio.Semaphore(count)
-        self._queue: _Queue = queue.SimpleQueue()
+        self._queue = queue.SimpleQueue[Call | None]()
         self._threads = 0
         weakref.finalize(self, self._queue.put, None)
 
-    def start(self, method: Method, arguments: list[object]) -> list[Future[Result]]:
+    def start(self, method: Method, arguments: list[object]) -> list[Call]:
+        calls = [Call(method, argument) for argument in arguments]
         if inspect.iscoroutinefunction(method):
-            loop = _event_loop(os.getpid())
-            calls = (_awaited(self._slots, method, argument) for argument in arguments)
-            return [asyncio.run_coroutine_threadsafe(call, loop) for call in calls]
-        futures = [Future[Result]() for _ in arguments]
-        for future, argument in zip(futures, arguments, strict=True):
-            self._queue.put((future, method, argument))
-        for _ in range(min(len(arguments), self._count - self._threads)):
+            _event_loop(os.getpid()).call_soon_threadsafe(_begin_tasks, calls, self._slots)
+            return calls
+        for call in calls:
+            self._queue.put(call)
+        for _ in range(min(len(calls), self._count - self._threads)):
             _start_thread(functools.partial(_work, self._queue))
             self._threads += 1
-        return futures
+        return calls
 
 
 def _start_thread(work: Callable[[], object]) -> None:
@@ -68,35 +118,17 @@ def _start_thread(work: Callable[[], object]) -> None:
     threading.Thread(target=run, name="namedloader read", daemon=True).start()
 
 
-def _work(calls: _Queue) -> None:
+def _work(calls: queue.SimpleQueue[Call | None]) -> None:
     while (call := calls.get()) is not None:
-        if call[0].set_running_or_notify_cancel():
-            call[0].set_result(_called(*call[1:]))
+        if not call.is_cancelled:
+            call.run()
         del call  # An idle thread must not keep a sample, or the dataset.
     calls.put(None)  # For the next thread.
 
 
-def _called(method: Method, argument: object) -> Result:
-    began = perf_counter()
-    try:
-        value = method(argument)
-    except BaseException as error:  # Even SystemExit, or the reader would wait for good.
-        return Result(None, error, perf_counter() - began)
-    if inspect.iscoroutine(value):  # As from a ConcatDataset of asynchronous datasets.
-        call = _awaited(asyncio.Semaphore(), lambda coroutine: coroutine, value)
-        return asyncio.run_coroutine_threadsafe(call, _event_loop(os.getpid())).result()
-    return Result(value, None, perf_counter() - began)
-
-
-async def _awaited(
-    slots: asyncio.Semaphore, method: Callable[[Any], Awaitable[object]], argument: object
-) -> Result:
-    async with slots:
-        began = perf_counter()
-        try:
-            return Result(await method(argument), None, perf_counter() - began)
-        except BaseException as error:  # SystemExit would end the event loop.
-            return Result(None, error, perf_counter() - began)
+def _begin_tasks(calls: list[Call], slots: asyncio.Semaphore) -> None:
+    for call in calls:
+        call.task = asyncio.create_task(call.run_on_loop(slots))
 
 
 _loops: dict[int, asyncio.AbstractEventLoop] = {}

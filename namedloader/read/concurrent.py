@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections import deque
 from collections.abc import Sequence
-from concurrent import futures
 from typing import Any, NamedTuple
 
 from ..errors import add_note
 from ..resume.accessors import GLOBALS
 from ..resume.position import Task
-from .calls import Calls, Method, Result
+from .calls import Call, Calls, Method, Result
 from .reader import Abandoned, Host, Read
 from .recipe import Recipe, is_listed
 from .records import Start
@@ -33,7 +33,7 @@ _WATCHED_BATCHES = 32
 class _Batch(NamedTuple):
     """The calls for one task."""
 
-    calls: list[futures.Future[Result]]
+    calls: list[Call]
     indices: Any
     is_one_call: bool  # Of __getitems__.
 
@@ -105,10 +105,9 @@ class ConcurrentReader(RowReader):
         source, keys = (dataset, listed) if keys is None else (self._base, keys)
         return _Batch(start(source.__getitem__, keys), listed, False)
 
-    def _result(self, call: futures.Future[Result]) -> Result:
-        while not (call.done() or futures.wait([call], _POLL_SECONDS).done):
+    def _result(self, call: Call) -> Result:
+        while (result := call.wait(_POLL_SECONDS)) is None:
             self._begin_coming()
-        result = call.result()
         if result.error is None or isinstance(result.error, Exception):
             return result
         raise result.error
@@ -124,7 +123,7 @@ class ConcurrentReader(RowReader):
                 add_note(result.error, f"The dataset raised this for index {shown(indices[at])}.")
                 if not self._recipe.may_skip:
                     if not self._recipe.overlaps_batches:  # Its state may be asked for next.
-                        futures.wait(batch.calls)
+                        deque(map(self._result, batch.calls), maxlen=0)
                     return Read((), indices, error=result.error)
                 failures[at] = result.error
         stamps = [0.0, *itertools.accumulate(result.seconds for result in results)]

@@ -272,6 +272,25 @@ def test_nor_does_the_next_epoch_of_persistent_workers(stuck, place):
     assert ids(loader) == [[7], [8], [9]]
 
 
+def test_leaving_the_loop_cancels_a_coroutine():
+    has_begun, is_cancelled = threading.Event(), threading.Event()
+
+    class Endless(Uneven):
+        async def __getitem__(self, index):
+            if index:
+                try:
+                    has_begun.set()
+                    await asyncio.sleep(50)
+                finally:
+                    is_cancelled.set()
+            return index
+
+    for _ in NamedDataLoader(Endless(2), concurrent_reads=2):
+        assert has_begun.wait(20)
+        break
+    assert is_cancelled.wait(20)
+
+
 def test_threads_end_with_the_epoch():
     before = set(threading.enumerate())
     gc.disable()
