@@ -24,25 +24,25 @@ def _take(batches, step, count, seconds):
     return taken / (time.perf_counter() - began)
 
 
+def _settled(workload, count, step, seconds):
+    """Batches a second, and the number of workers at the end."""
+    loader = contenders.ours(workload, _ENDLESS, num_workers=count, seed=0)
+    batches = iter(loader)
+    _take(batches, step, _SETTLING_BATCHES if count == "auto" else 12, _SETTLING_SECONDS)
+    return _take(batches, step, _ENDLESS, seconds), loader.stats().workers
+
+
 def _against_the_best(workload, step, options):
-    loaders = {
-        count: contenders.ours(workload, _ENDLESS, num_workers=count, seed=0)
-        for count in ("auto", *range(measure.WORKERS + 1))
-    }
-    iterators, rates = {}, {count: [] for count in loaders}
-    for count, loader in loaders.items():
-        iterators[count] = iter(loader)
-        is_auto = count == "auto"
-        _take(iterators[count], step, _SETTLING_BATCHES if is_auto else 8, _SETTLING_SECONDS)
+    rates, choices = {count: [] for count in ("auto", *range(measure.WORKERS + 1))}, []
     for _ in range(options.rounds):
-        for count, batches in iterators.items():
-            # Workers have filled their window while the others were timed.
-            _take(batches, step, 2 * measure.WORKERS + 1, _SETTLING_SECONDS)
-            rates[count].append(_take(batches, step, _ENDLESS, options.seconds / 8))
+        for count in rates:
+            rate, workers = _settled(workload, count, step, options.seconds / 5)
+            rates[count].append(rate)
+            choices += [str(workers)] * (count == "auto")
     medians = {count: statistics.median(each) for count, each in rates.items()}
     tuned = medians.pop("auto")
     best = max(medians, key=medians.get)
-    return [tuned / medians[best], loaders["auto"].stats().workers, best]
+    return [tuned / medians[best], ",".join(choices), best]
 
 
 def _steps(loader):

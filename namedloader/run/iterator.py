@@ -185,13 +185,15 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
 
     def _tune(self, tuner: Tuner) -> None:
         settings, window, position = self._settings, self._window, self._position
-        before, self._times = self._times, Times.of(self._progress.stats)
-        if tuner.count == settings.num_workers:
-            tuner.observe(before, self._times, settings, position.lanes)
+        stats, before = self._progress.stats, self._times
+        if stats.total_seconds - before.step - before.wait >= tuner.pause:
+            self._times = Times.of(stats)
+            if tuner.count == settings.num_workers:
+                tuner.observe(before, self._times, settings, position.lanes)
         if not window.is_exhausted:  # Otherwise the change can wait for the next epoch.
             self._adopt_choice(tuner)
         if self._supervisor.needs_restart():
-            self._progress.stats.workers = settings.num_workers
+            stats.workers = settings.num_workers
             self._position = position._replace(readers=(SourcePosition(),) * settings.copies)
             window.reassign()
             self._restart()

@@ -23,6 +23,8 @@ _FIRST_WORKERS = 2
 _QUICK_BATCHES, _QUICK_SECONDS = 32, 1.0
 # Later ones need both, so that no passing disturbance decides.
 _LATER_BATCHES, _LATER_SECONDS = 16, 1.0
+# Observing each of very quick batches would slow them down.
+_PAUSE_SECONDS = 0.002
 # A wait of this part of a step is not worth a process. One of twice as much is.
 _NEGLIGIBLE = 0.04
 # Workers are added when they would be busier than the first, and removed below the second.
@@ -84,6 +86,7 @@ class Tuner:
 
     def _choose(self, count: int) -> None:
         self.count, self._is_new = count, True
+        self.pause = -math.inf  # The seconds that may pass between two calls of `observe`.
         self._unsettled = max(count, 1)  # A worker's first batch includes its start.
         self._sums, self._longest_step = Times(), 0.0
 
@@ -110,6 +113,7 @@ class Tuner:
         count = self._instead_of_workers(batch, settings) if self.count else self._workers(batch)
         if count == self.count:
             self._is_new, self._sums, self._longest_step = False, Times(), 0.0
+            self.pause = _PAUSE_SECONDS
         else:
             self._changes += 1
             self._choose(count)
