@@ -28,6 +28,8 @@ class Death(Exception):
             f"DataLoader worker (pid {self.pid}) exited unexpectedly, {cause}, "
             f"while {doing(self.activity.task, self.activity.place, task, recipe)}."
         )
+        if recipe.concurrent_reads:
+            text += " Under concurrent_reads=, any read that was going on may be the cause."
         if code == -getattr(signal, "SIGKILL", 0) != 0:
             text += (
                 " Most likely the system ran out of memory. Lower num_workers, prefetch_factor or "

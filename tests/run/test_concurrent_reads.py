@@ -234,6 +234,16 @@ def test_statistics_time_each_call(place):
     assert "raise concurrent_reads=" in str(stats)
 
 
+def exit_at_nine(index):
+    return os._exit(3) if index == 9 else index
+
+
+def test_a_death_blames_no_single_read():
+    loader = NamedDataLoader(Calls(exit_at_nine, 20), 4, num_workers=1, concurrent_reads=4)
+    with pytest.raises(RuntimeError, match=r"exit code 3.* any read that was going on"):
+        list(loader)
+
+
 @pytest.fixture
 def stuck():
     """A dataset whose sample 2 does not come until the test has ended."""
