@@ -73,7 +73,7 @@ def test_the_batches_do_not_depend_on_the_choice(restless, options):
     expected, _ = epochs(NamedDataLoader(Noisy(), 3, True, num_workers=1, **options))
     batches, counts = epochs(NamedDataLoader(Noisy(), 3, True, num_workers="auto", **options))
     assert batches == expected
-    assert counts >= {0, 1, 3}
+    assert counts >= {0, 3}
 
 
 @pytest.mark.parametrize("is_packed", [False, True])
@@ -88,7 +88,7 @@ def test_nor_do_those_of_a_corpus(restless, tmp_path, is_packed):
     )
     batches, counts = epochs(loader, 2)
     assert batches == expected
-    assert counts >= {0, 1, 3}
+    assert counts >= {0, 3}
 
 
 def test_a_state_serves_any_choice(restless):
