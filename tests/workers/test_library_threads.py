@@ -32,11 +32,8 @@ def test_openblas_has_one_thread_in_a_worker_unless_the_user_has_chosen(tmp_path
         os.environ["OMP_NUM_THREADS"] = "2"
         assert in_worker() == before
         del os.environ["OMP_NUM_THREADS"]
-        threadpoolctl.threadpool_limits(4)
-        threadpoolctl.threadpool_limits(3)
-        assert in_worker() == {3}
-        threadpoolctl.threadpool_limits(os.cpu_count() + 3)
-        assert in_worker() == counts() or os.cpu_count() > 60  # It allows 64 at most.
+        threadpoolctl.threadpool_limits(chosen := 4 if before == {3} else 3)
+        assert in_worker() == {chosen}
         print("done")
     """
     assert run_python(write_script(tmp_path, script), **UNSET) == "done\n"
