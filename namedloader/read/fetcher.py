@@ -21,7 +21,7 @@ from ..resume.position import SourcePosition, Task
 from .concurrent import ConcurrentReader
 from .lanes import LaneReader
 from .packed_stream import PackedStreamReader
-from .reader import Coming, Host, Inspector, Read, Reader
+from .reader import UNSEEDED, Coming, Host, Inspector, Read, Reader
 from .recipe import Recipe
 from .records import Delivery, Start
 from .rows import RowReader, position_with
@@ -94,7 +94,10 @@ class Fetcher:
         delivery = Delivery(self._run, task.number, self._worker)
         if self._watch is not None:
             self._watch.before()
-        with self._reader.randomness(task):
+        if (randomness := self._reader.randomness(task)) is UNSEEDED and self._watch is None:
+            self._make(task, delivery)
+            return self._completed(delivery)
+        with randomness:
             read = self._make(task, delivery)
             if self._watch is not None:
                 delivery.fingerprints = self._watch.after(read.samples if read else (), not read)

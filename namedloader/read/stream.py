@@ -114,8 +114,8 @@ class StreamReader(Reader):
 
     def randomness(self, task: Task) -> AbstractContextManager[object]:
         assert self._cursor is not None
-        if self._seed is None and self._host.saved_rng:
-            return self._host.saved_rng.in_use()
+        if self._seed is None:
+            return self._host.saved_rng.in_use() if self._host.saved_rng else UNSEEDED
         return self._seeding(self._cursor.position.taken)
 
     def _seeding(self, number: int) -> AbstractContextManager[object]:
@@ -171,8 +171,5 @@ def _digested(digest: Digest, read: Read) -> Digest:
     crc, number = digest.crc or 0, digest.items // (len(read.indices) or 1)
     if number < _DIGESTED_BATCHES or number % _DIGESTED_BATCHES == 0:
         crc = crc_of_items(read.samples, crc, every=False)
-    return Digest(
-        crc,
-        digest.items + len(read.indices) + len(read.skipped or ()),
-        digest.failures + (read.error is not None),
-    )
+    items = digest.items + len(read.indices) + len(read.skipped or ())
+    return Digest(crc, items, digest.failures + (read.error is not None))

@@ -190,15 +190,12 @@ class Supervisor:
         self._needs_restart = True
         deliveries = self._pool.collect()
         for delivery in deliveries:
-            if delivery.outcome == "death":
+            is_current = delivery.run == self._run
+            if (is_current and delivery.number >= 0) or delivery.outcome == "death":
                 self._window.accept(delivery)
             elif delivery.number < -1:
                 self._early.accept(delivery)
-            elif delivery.run != self._run:
-                continue
-            elif delivery.outcome != "report":
-                self._window.accept(delivery)
-            elif delivery.worker in self._awaited_reports:
+            elif is_current and delivery.worker in self._awaited_reports:
                 self._awaited_reports.remove(delivery.worker)
                 self._reports.append(delivery)
         self._needs_restart = False
