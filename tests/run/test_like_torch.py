@@ -222,7 +222,10 @@ SOURCES = sorted((ROOT / "namedloader").rglob("*.py"))
 
 
 def test_private_uses_of_torch_are_in_one_file():
-    private = re.compile(r"\b(?:torch|Tensor|loader)(?:\.\w+)*\._[a-zA-Z]|from torch\S* import _")
+    ours = r"(?!run_(?:options|settings)\b)"  # These are NamedDataLoader's own.
+    private = re.compile(
+        rf"\b(?:torch|Tensor|loader)(?:\.\w+)*\._{ours}[a-zA-Z]|from torch\S* import _"
+    )
     assert [path.name for path in SOURCES if private.search(path.read_text())] == [
         "_torch_private.py"
     ]
