@@ -175,7 +175,15 @@ class Interrupting(Faulty):
         return super().__getitem__(index)
 
 
-def test_ctrl_c_returns_what_was_read(workers):
+@pytest.fixture
+def ctrl_c():
+    """A shell makes a job in the background ignore the signal."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_returns_what_was_read(workers, ctrl_c):
     dataset, before = Interrupting(ONES * 99, {3: broken}), multiprocessing.active_children()
     dataset.process = os.getpid()
     report = survey(dataset, num_workers=workers)
@@ -189,7 +197,7 @@ def test_ctrl_c_returns_what_was_read(workers):
         report.sizes("dim0")
 
 
-def test_ctrl_c_never_counts_half_a_sample(monkeypatch):
+def test_ctrl_c_never_counts_half_a_sample(monkeypatch, ctrl_c):
     calls, add, handler = itertools.count(), FieldRecord.add, signal.getsignal(signal.SIGINT)
 
     def interrupted(*args):
