@@ -222,9 +222,9 @@ SOURCES = sorted((ROOT / "namedloader").rglob("*.py"))
 
 
 def test_private_uses_of_torch_are_in_one_file():
-    ours = r"(?!run_(?:options|settings)\b)"  # These are NamedDataLoader's own.
+    ours = "|".join(set(vars(NamedDataLoader)) - set(dir(DataLoader([]))))
     private = re.compile(
-        rf"\b(?:torch|Tensor|loader)(?:\.\w+)*\._{ours}[a-zA-Z]|from torch\S* import _"
+        rf"\b(?:torch|Tensor|loader)(?:\.\w+)*\.(?!(?:{ours})\b)_[a-zA-Z]|from torch\S* import _"
     )
     assert [path.name for path in SOURCES if private.search(path.read_text())] == [
         "_torch_private.py"
