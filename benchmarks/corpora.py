@@ -1,4 +1,4 @@
-"""packing beside a hand-written generator and Hugging Face streaming; memory; resuming late"""
+"""Packing beside a hand-written generator and Hugging Face streaming; memory; resuming late."""
 
 import functools
 import importlib.util
