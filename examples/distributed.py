@@ -10,10 +10,11 @@ import contextlib
 from pathlib import Path
 
 import torch
-import torch.distributed.checkpoint as dcp
 from sklearn.datasets import load_digits
 from torch import distributed, nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Dataset
 
@@ -36,10 +37,10 @@ class Digits(Dataset):
         return {"image": image, "label": self.labels[index]}
 
 
-def save(folder, update, model, optimizer, loader):
+def checkpoint(folder, update, model, optimizer, loader):
     weights, momenta = get_state_dict(model, optimizer)
     state = {"model": weights, "optimizer": momenta, "loader": loader, "update": update}
-    dcp.save(state, checkpoint_id=folder / f"{update:06}")
+    save(state, checkpoint_id=folder / f"{update:06}")
     report(f"saved update {update}")
 
 
@@ -50,7 +51,7 @@ def resume(folder, model, optimizer, loader):
         return 0
     weights, momenta = get_state_dict(model, optimizer)
     state = {"model": weights, "optimizer": momenta, "loader": loader, "update": 0}
-    dcp.load(state, checkpoint_id=complete[-1].parent)
+    load(state, checkpoint_id=complete[-1].parent)
     set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=momenta)
     return state["update"]
 
@@ -94,7 +95,7 @@ def train(loader, validation, folder):
                 update += 1
                 is_last = update == EPOCHS * updates_per_epoch
                 if folder and (update % UPDATES_PER_CHECKPOINT == 0 or is_last):
-                    save(folder, update, model, optimizer, loader)
+                    checkpoint(folder, update, model, optimizer, loader)
         done = 0
         report(f"epoch {epoch}, {validate(model, validation)}")
 
@@ -109,12 +110,21 @@ def main():
     parser.add_argument("--checkpoints", type=Path, help="a folder that all ranks share")
     folder = parser.parse_args().checkpoints
     distributed.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
-    shared = {"ranks": "auto", "index": "id", "device": "auto"}
     training, held_out = Digits(slice(1450), noise=0.1), Digits(slice(1450, None))
-    loader = NamedDataLoader(training, BATCH_SIZE, shuffle=True, seed=0, num_workers=1, **shared)
-    if loader.target_device.type == "cuda":
+    loader = NamedDataLoader(
+        training,
+        BATCH_SIZE,
+        shuffle=True,
+        num_workers=1,
+        seed=0,
+        ranks="auto",
+        index="id",
+        device="auto",
+    )
+    validation = NamedDataLoader(held_out, 64, ranks="auto", index="id", device="auto")
+    if torch.cuda.is_available():
         torch.cuda.set_device(loader.target_device)  # NCCL exchanges a checkpoint's plan there.
-    train(loader, NamedDataLoader(held_out, 64, **shared), folder)
+    train(loader, validation, folder)
     distributed.destroy_process_group()
 
 
