@@ -1,6 +1,7 @@
 """A corpus under torchrun. As a script, this is one of its ranks."""
 
 import itertools
+import json
 import sys
 import warnings
 from pathlib import Path
@@ -63,8 +64,8 @@ def test_two_ranks_go_on_from_one_and_one_from_two(tmp_path):
     write_files(tmp_path, LENGTHS, FIRST)
     checkpoint.save({"loader": loader_of(tmp_path)}, checkpoint_id=tmp_path / "fresh")
     seen = go_on(tmp_path, "fresh", "one", 7)
-    output = run_python(*torchrun(), __file__, tmp_path)
-    seen += map(int, output.split())
+    run_python(*torchrun(), __file__, tmp_path)
+    seen += json.loads((tmp_path / "seen").read_text())
     assert len(seen) == 4 * (7 + 2 * 9)
     assert sorted(seen + go_on(tmp_path, "two", "end", None)) == ALL
 
@@ -75,5 +76,5 @@ if __name__ == "__main__":
     other_files_on_one_rank_are_caught(Path(sys.argv[1]))
     numbers = gathered(go_on(Path(sys.argv[1]), "one", "two", 9))
     if distributed.get_rank() == 0:
-        print(*itertools.chain(*numbers))
+        Path(sys.argv[1], "seen").write_text(json.dumps(list(itertools.chain(*numbers))))
     distributed.destroy_process_group()
