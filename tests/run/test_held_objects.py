@@ -1,5 +1,6 @@
 """Looking at what a dataset or sampler holds is never what fails."""
 
+import sys
 import weakref
 
 import numpy as np
@@ -33,6 +34,7 @@ def held(request, tmp_path):
         yield [kinds.get(request.param, {Touchy(): 1})]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="such objects reach workers only by a fork")
 @pytest.mark.parametrize("holder", ["rows", "sampler", "stream"])
 def test_whatever_it_holds(holder, held):
     rows, four = Calls(identity, 4), Four()
@@ -41,7 +43,8 @@ def test_whatever_it_holds(holder, held):
     def make():
         if holder == "stream":
             return NamedDataLoader(four)
-        return NamedDataLoader(rows, sampler=four if holder == "sampler" else None, num_workers=2)
+        sampler = four if holder == "sampler" else None
+        return NamedDataLoader(rows, sampler=sampler, num_workers=2, multiprocessing_context="fork")
 
     loader, later = make(), make()
     next(iter(loader))
