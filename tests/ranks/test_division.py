@@ -110,9 +110,11 @@ def test_threads_have_the_order_of_seed_0(order):
     threads = job(order, 2, persistent_workers=True, uneven="keep", **THREADS)
     for epoch in expected[:2]:
         assert [indices(epoch_of([rank])) for rank in threads] == [epoch[::2], epoch[1::2]]
-    first = indices(next(steps_of(threads[:1])))
+    steps = steps_of(threads[:1])
+    first, state = indices(next(steps)), threads[0].state_dict()
+    list(steps)  # Threads that were still reading would draw while the next loader does.
     (processes,) = job(order, 1, seed=None)
-    processes.load_state_dict(threads[0].state_dict())
+    processes.load_state_dict(state)
     assert (first, indices(epoch_of([processes]))) == (expected[2][:1], expected[2][2:])
 
 
