@@ -96,7 +96,9 @@ class SourcePosition(NamedTuple):
         """The position at the start of the next epoch over the same object."""
         if self.start is None:
             return self
-        carried, since = self.at_end or self.carried, self.epochs_since_state
+        # Values from the epoch's start must not undo a state that has been replayed to the end.
+        at_start = _NO_READINGS if self.has_ended and self.state is not None else self.carried
+        carried, since = self.at_end or at_start, self.epochs_since_state
         if self.state is None and self.earlier is not None and self.earlier.state is not None:
             since += self.has_ended is not False
             return SourcePosition(carried=carried, earlier=self.earlier, epochs_since_state=since)
