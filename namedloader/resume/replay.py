@@ -109,7 +109,8 @@ def prepare(source: Source[T], position: SourcePosition) -> OwnState | None:
     """Make a source as it was before this epoch's `iter()`. Return what `open_as` should get."""
     if position.state is not None:
         return None
-    earlier, opening = position.earlier, position.opening_state
+    earlier = position.earlier
+    opening = None if source.keeps_loaded_state else position.opening_state
     if earlier is not None and not source.keeps_loaded_state:
         _replay_earlier_epochs(source, earlier, position.epochs_since_state)
         # A state that holds a global generator always differs, so comparing it tells nothing.

@@ -26,26 +26,41 @@ class Epoch(NamedTuple):
     position: Position
     # What a state holds until the first batch is out. Resuming from it draws the seeds again.
     unopened: Position
-    is_resumed: bool
+    is_resumed: bool  # Whether the dataset must be brought to the position.
     last_epoch: int
 
 
 def opened_epoch(settings: Settings, history: History, has_warm_workers: bool) -> Epoch:
     order = order_for(settings, history.saved_rng, history.warn_once)
-    resumption = history.resumption()
+    resumption, last = history.resumption(), history.current()
+    was_interrupted = last is not None and last.is_interrupted
     if resumption is not None:
+        is_retry = was_interrupted and not history.is_waiting_to_resume()
+        if last is not None and is_retry and resumption.position.phase == "before":
+            # That try has used the dataset, and noted the state that it had before.
+            position = resumption.position._replace(readers=last.position.readers)
+            resumption = resumption._replace(position=position)
         resumption = _for_chosen_epoch(
             _adapted(resumption, settings, history), order, settings, history
         )
     if resumption is not None:
-        position, last_epoch = resumption.position, resumption.last_epoch
+        position, last_epoch, is_resumed = resumption.position, resumption.last_epoch, True
         if position.seeds.was_set:  # A new process's sampler and dataset have not heard of it.
             for source in (settings.sampler, settings.recipe.dataset):
                 set_epoch_of(source, position.seeds.epoch)
         order.restore(resumption)
     else:
-        position, last_epoch = next_position(history.current(), order, settings, history), 0
-        if settings.uses_processes and not has_warm_workers:
+        position, last_epoch = next_position(last, order, settings, history), 0
+        # The dataset may have given samples that the loop never got, so it is taken back.
+        has_states = len(position.readers) == settings.copies and any(
+            map(_has_state, position.readers)
+        )
+        is_resumed = was_interrupted and has_states
+        if last is not None and is_resumed:
+            has_warm_workers = False
+            readers = tuple(map(_after_interrupt, last.position.readers))
+            position = position._replace(readers=readers)
+        elif settings.uses_processes and not has_warm_workers:
             position = position._replace(readers=())
         if not has_warm_workers:
             position = position._replace(seeds=position.seeds._replace(base_seed=None))
@@ -71,7 +86,23 @@ def opened_epoch(settings: Settings, history: History, has_warm_workers: bool) -
     opened = position._replace(seeds=seeds, readings=None, lanes=order.lanes(position, seeds))
     if position.lanes is not None:
         position = position._replace(lanes=opened.lanes)
-    return Epoch(order, opened, position, resumption is not None, max(last_epoch, seeds.epoch))
+    return Epoch(order, opened, position, is_resumed, max(last_epoch, seeds.epoch))
+
+
+def _has_state(reader: SourcePosition) -> bool:
+    return any(each is not None for each in (reader.state, reader.opening_state, reader.earlier))
+
+
+def _after_interrupt(reader: SourcePosition) -> SourcePosition:
+    """Where the next epoch begins, for a dataset that has read beyond `reader`."""
+    position = reader.carried_over()
+    if reader.start is None or reader.has_ended:
+        return position
+    if reader.state is not None and position.earlier is not None and position.earlier.state is None:
+        # There is no earlier state to replay from, so this one is loaded if the dataset differs.
+        position = position._replace(opening_state=reader.state._replace(taken=-1))
+    # The carried values are those of the epoch's start, and would undo the stream's own state.
+    return position._replace(carried={})
 
 
 def following(position: Position, settings: Settings) -> Position:

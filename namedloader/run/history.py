@@ -24,12 +24,11 @@ if TYPE_CHECKING:
 class Progress:
     """The record of one epoch, which its iterator writes by plain assignments."""
 
-    __slots__ = ("drawn", "fillers", "position", "previous", "stats", "used_at")
-
     def __init__(self, position: Position, stats: Stats) -> None:
         self.position = self.previous = position  # After the last batch, and before it.
         self.drawn = position.order  # The order has run ahead to here.
         self.fillers = False, False  # Whether the last batch was filler, and the one before it.
+        self.is_interrupted = False  # Whether the last `next()` was cut short.
         self.stats = stats
         self.used_at = perf_counter()
 

@@ -83,6 +83,7 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         stats = Stats(workers=settings.num_workers, is_tuned=self._tuner is not None)
         stats.concurrent_reads = settings.recipe.concurrent_reads
         self._review = Review(settings, history, stats, position.skipped)
+        is_warm = is_warm and not is_resumed
         supervisor.begin(self._window, position, "resume" if is_resumed else "epoch", is_warm)
         supervisor.fill()
         supervisor.drop_unclaimed()
@@ -118,9 +119,11 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         asked, had_subclasses = perf_counter(), subclasses_enabled()
         window, progress = self._window, self._progress
         while True:
+            progress.is_interrupted = True
             try:
                 slot, delivery, position = self._labelled() if is_profiling() else self._prepared()
-            except BaseException:
+            except BaseException as error:
+                progress.is_interrupted = not isinstance(error, Exception)
                 # Python 3.14 can be interrupted after a guard's __enter__, before its block.
                 if had_subclasses:
                     enable_subclasses()
@@ -129,6 +132,7 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
             # The hand-over.
             self._position, progress.drawn, progress.used_at = position, window.drawn, now
             del window.open[slot.task.number]
+            progress.is_interrupted = False
             stats = progress.stats
             stats.wait_seconds += now - asked
             stats.total_seconds, asked = now - self._began, now

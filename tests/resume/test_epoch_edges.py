@@ -1,5 +1,6 @@
 """Whatever a program does with a loader, in whatever order, it gets what a plain model gives."""
 
+import itertools
 import json
 import sys
 
@@ -91,7 +92,7 @@ class Program(RuleBasedStateMachine):
                 self.expect(next(self.batches, None))
 
     @precondition(lambda self: self.batches is not None and self.rest)
-    @rule(place=st.integers(0, 150))
+    @rule(place=st.integers(0, 400))
     def interrupt(self, place):
         for batch in strike(self.batches, KeyboardInterrupt, place)[0]:
             self.expect(batch)
@@ -151,6 +152,47 @@ def test_an_iter_that_fails_keeps_the_loaded_state():
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert ids(loader) == ids(shuffled())[2:]
+
+
+@pytest.mark.parametrize("cls", [Endless, SlowEndless, Restarting])
+@pytest.mark.parametrize(("steps", "strikes"), [(0, 1), (1, 1), (3, 1), (0, 2), (3, 2)])
+def test_a_new_loop_after_ctrl_c_goes_on_from_the_last_batch(cls, steps, strikes):
+    for place in range(0, 800, 67 if cls is SlowEndless else 17):
+        loader = NamedDataLoader(cls(), 2)
+        batches = iter(loader)
+        seen = list(itertools.islice(batches, steps))
+        if strikes == 2:  # The second one then falls into the recovery from the first.
+            seen += strike(batches, KeyboardInterrupt, 150)[0]
+        seen += strike(batches, KeyboardInterrupt, place)[0]
+        first = 0 if cls is Restarting else 2 * len(seen)
+        assert next(iter(loader)).tolist() == [first, first + 1], place
+
+
+def test_a_resumed_loop_is_begun_again_after_ctrl_c():
+    state = NamedDataLoader(Endless(), 2).state_dict()
+    for place in range(0, 400, 17):
+        loader = loaded(state, Endless(), 2)
+        first = 2 * len(strike(iter(loader), KeyboardInterrupt, place)[0])
+        assert next(iter(loader)).tolist() == [first, first + 1], place
+
+
+@pytest.mark.parametrize("place", [10, 40, 70])
+def test_persistent_workers_go_back_after_ctrl_c(place):
+    loader = NamedDataLoader(Endless(), 2, num_workers=1, persistent_workers=True)
+    batches = iter(loader)
+    assert next(batches).tolist() == [0, 1]
+    assert strike(batches, KeyboardInterrupt, place) == ([], True)
+    assert next(iter(loader)).tolist() == [2, 3]
+
+
+def test_a_counter_that_a_new_stream_lacks_is_not_set_back():
+    loader = NamedDataLoader(Restarting(), 2)
+    next(iter(loader))
+    loader = loaded(state_after(loader, 2), Restarting(), 2)
+    list(loader)
+    loader = loaded(loader.state_dict(), Restarting(), 2)
+    iter(loader), iter(loader)
+    assert ids(loaded(loader.state_dict(), Restarting(), 2))[0] == [0, 1]
 
 
 def test_two_loops_over_one_loader():
