@@ -33,12 +33,12 @@ class Epoch(NamedTuple):
 def opened_epoch(settings: Settings, history: History, has_warm_workers: bool) -> Epoch:
     order = order_for(settings, history.saved_rng, history.warn_once)
     resumption, last = history.resumption(), history.current()
-    was_interrupted = last is not None and last.is_interrupted
+    interrupted = last.position if last is not None and last.is_interrupted else None
     if resumption is not None:
-        is_retry = was_interrupted and not history.is_waiting_to_resume()
-        if last is not None and is_retry and resumption.position.phase == "before":
-            # That try has used the dataset, and noted the state that it had before.
-            position = resumption.position._replace(readers=last.position.readers)
+        is_retry = not history.is_waiting_to_resume() and resumption.position.phase == "before"
+        if interrupted is not None and is_retry:
+            # The interrupted try has used the dataset, and noted the state that it had before.
+            position = resumption.position._replace(readers=interrupted.readers)
             resumption = resumption._replace(position=position)
         resumption = _for_chosen_epoch(
             _adapted(resumption, settings, history), order, settings, history
@@ -50,16 +50,11 @@ def opened_epoch(settings: Settings, history: History, has_warm_workers: bool) -
                 set_epoch_of(source, position.seeds.epoch)
         order.restore(resumption)
     else:
-        position, last_epoch = next_position(last, order, settings, history), 0
-        # The dataset may have given samples that the loop never got, so it is taken back.
-        has_states = len(position.readers) == settings.copies and any(
-            map(_has_state, position.readers)
-        )
-        is_resumed = was_interrupted and has_states
-        if last is not None and is_resumed:
-            has_warm_workers = False
-            readers = tuple(map(_after_interrupt, last.position.readers))
-            position = position._replace(readers=readers)
+        position, last_epoch, is_resumed = next_position(last, order, settings, history), 0, False
+        if interrupted is not None and _can_go_back(position.readers, settings.copies):
+            # The dataset may have given samples that the loop never got, so it is taken back.
+            is_resumed, has_warm_workers = True, False
+            position = position._replace(readers=tuple(map(_after_interrupt, interrupted.readers)))
         elif settings.uses_processes and not has_warm_workers:
             position = position._replace(readers=())
         if not has_warm_workers:
@@ -89,8 +84,8 @@ def opened_epoch(settings: Settings, history: History, has_warm_workers: bool) -
     return Epoch(order, opened, position, is_resumed, max(last_epoch, seeds.epoch))
 
 
-def _has_state(reader: SourcePosition) -> bool:
-    return any(each is not None for each in (reader.state, reader.opening_state, reader.earlier))
+def _can_go_back(readers: tuple[SourcePosition, ...], copies: int) -> bool:
+    return len(readers) == copies and any(r.state or r.opening_state or r.earlier for r in readers)
 
 
 def _after_interrupt(reader: SourcePosition) -> SourcePosition:

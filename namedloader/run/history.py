@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 class Progress:
     """The record of one epoch, which its iterator writes by plain assignments."""
 
+    __slots__ = ("drawn", "fillers", "is_interrupted", "position", "previous", "stats", "used_at")
+
     def __init__(self, position: Position, stats: Stats) -> None:
         self.position = self.previous = position  # After the last batch, and before it.
         self.drawn = position.order  # The order has run ahead to here.
