@@ -1,0 +1,82 @@
+"""What release 0.3.0 stored still opens, and gives exactly the samples that were left."""
+
+import io
+import itertools
+import pickle
+
+import pytest
+import torch
+from torch.distributed import checkpoint
+
+import namedloader
+from data.write_release_0_2 import seed_all
+from data.write_release_0_3 import CHECKPOINTED, FOLDER, LOADERS, listed
+from namedloader import Pack, SharedList
+
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning",
+    "ignore:to find its place",
+    "ignore:sample .* is skipped",
+    "ignore:torch.distributed is",
+    "ignore:This DataLoader will create",
+)
+STORED = torch.load(FOLDER / "release_0_3.pt", weights_only=True)
+MAP_STYLE = [name for name in LOADERS if name.startswith(("sampler", "seed", "ranks", "budget"))]
+CORPORA = [name for name in LOADERS if name.startswith(("shards", "mix", "split", "whole"))]
+
+
+def assert_is_the_rest(name, batches_by_rank):
+    left = [rank["left"] for rank in STORED[name]]
+    assert all(left)
+    if name in CORPORA:  # A later release may put a corpus's samples in other batches.
+        assert numbers_in(batches_by_rank, name) == numbers_in(left, name)
+    else:
+        assert batches_by_rank == left
+
+
+def numbers_in(batches_by_rank, name):
+    """Every sample or token, without padding."""
+    padding = 0 if "budget" in name else -1
+    flat = [torch.tensor(batch).flatten().tolist() for batch in itertools.chain(*batches_by_rank)]
+    return sorted(number for number in itertools.chain(*flat) if number != padding)
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_state_gives_what_was_left(name):
+    seed_all(9)
+    loaders = [make() for make in LOADERS[name]]
+    for loader in loaders:
+        loader.load_state_dict([rank["state"] for rank in STORED[name]])
+    assert_is_the_rest(name, list(map(listed, loaders)))
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_loaded_state_can_be_saved_again_before_the_loop(name):
+    loaders = [make() for make in LOADERS[name]]
+    for make, loader in zip(LOADERS[name], loaders, strict=True):
+        between = make()
+        between.load_state_dict([rank["state"] for rank in STORED[name]])
+        loader.load_state_dict(between.state_dict())
+    assert_is_the_rest(name, list(map(listed, loaders)))
+
+
+@pytest.mark.parametrize("name", CHECKPOINTED)
+def test_a_distributed_checkpoint_gives_what_was_left(name):
+    loaders = [make() for make in LOADERS[name]]
+    for loader in loaders:
+        checkpoint.load({name: loader}, checkpoint_id=FOLDER / "release_0_3_checkpoint")
+    assert_is_the_rest(name, list(map(listed, loaders)))
+
+
+@pytest.mark.parametrize("name", MAP_STYLE)
+def test_a_seed_gives_the_same_map_style_batches(name):
+    for make, stored in zip(LOADERS[name], STORED[name], strict=True):
+        seed_all(0)
+        assert listed(make()) == stored["head"] + stored["left"]
+
+
+def test_pickled_objects_open():
+    pack, budget = pickle.loads(STORED["objects"]["options"])
+    assert (pack, budget.total, budget.window) == (Pack("time", 8), 40, 6)
+    saved = namedloader.load(io.BytesIO(STORED["objects"]["saved"]), weights_only=False)
+    assert saved == {"list": SharedList(["a", "b"])}
