@@ -12,6 +12,7 @@ from .data.mix import Mix
 from .data.shards import Shards
 from .data.shared_list import SharedList
 from .loader import NamedDataLoader
+from .run.stats import Stats
 from .serialization import dumps, load, loads, save
 from .surveys.run import survey
 from .tensor.carriers import named, names_of, unnamed
@@ -38,6 +39,7 @@ __all__ = [
     "Pad",
     "Shards",
     "SharedList",
+    "Stats",
     "__version__",
     "checking",
     "compat",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import numbers
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -184,7 +183,7 @@ class NamedDataLoader(HookedLoader[T]):
             )
         if is_ready and name == "num_workers":
             value = self.__set_tuning(value)
-        is_option = is_ready and name in _READ_ONCE and not _is_subclass_own(type(self), name)
+        is_option = is_ready and name in _READ_ONCE and not self.__is_subclass_own(name)
         if is_option and not _is_same(value, vars(self).get(name)):
             text = f"{name} cannot be set after {type(self).__name__} is initialized."
             if name in ("seed", "max_skipped"):
@@ -192,11 +191,15 @@ class NamedDataLoader(HookedLoader[T]):
             warnings.warn(f"{text} The loader goes on as it was made.", stacklevel=2)
         super().__setattr__(name, value)
 
+    def __is_subclass_own(self, name: str) -> bool:
+        """A subclass may have its own use for the name of an option that it was not given."""
+        return type(self) is not NamedDataLoader and name not in chosen(self.__options)
+
     def __set_tuning(self, num_workers: Any) -> int:
         count, is_auto = first_count(num_workers), isinstance(num_workers, str)
         if is_auto:
             require_tunable(self._run_settings())
-        self.__run.set_tuner(Tuner(count) if is_auto else None)
+        self.__run.tuner = Tuner(count) if is_auto else None
         return count
 
     def _is_tuned(self) -> bool:
@@ -293,17 +296,6 @@ def _count(method: str, name: str, value: object) -> int:
     if not 0 <= int(value) < 2**39:
         raise ValueError(f"{method}() takes the number of the {name}, from 0 on, not {value}.")
     return int(value)
-
-
-def _is_subclass_own(cls: type, name: str) -> bool:
-    """Whether a subclass has its own use for an option's name, as a member or in a method."""
-    for base in cls.__mro__:
-        if base not in NamedDataLoader.__mro__:
-            members = [inspect.unwrap(getattr(m, "fget", m)) for m in vars(base).values()]
-            codes = [member.__code__ for member in members if inspect.isfunction(member)]
-            if name in vars(base) or any(name in code.co_names for code in codes):
-                return True
-    return False
 
 
 def _validated(options: RunOptions, dataset: object) -> RunOptions:

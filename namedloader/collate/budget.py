@@ -6,7 +6,6 @@ import dataclasses
 import numbers
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -116,13 +115,6 @@ class Sizing:
             )
         beyond = np.zeros(0) if sizes is None else self.are_beyond(self.padded(sizes))
         self.beyond: set[int] = set(np.flatnonzero(beyond).tolist())  # Indices in the dataset.
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "dim" in state:  # From release 0.2.0.
-            rule = state.pop("_step"), state.pop("_fixed")
-            state.update(dims=(state.pop("dim"),), _rules=[rule], counts_elements=True)
-            state.update(max_samples=None, jitter=0.0, sizes=None, beyond=set())
-        vars(self).update(state)
 
     @property
     def signature(self) -> str | None:

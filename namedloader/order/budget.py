@@ -136,8 +136,7 @@ class BudgetBatches(data.BatchSampler):
         return Groups(indices[order], bounds), numbers, skipped
 
     def _padded(self, indices: Array) -> Array:
-        # A pickle from release 0.2.0 holds a flat array.
-        return self._sizing.padded(self._sizes[indices].reshape(-1, len(self._sizing.dims)))
+        return self._sizing.padded(self._sizes[indices])
 
     def _jittered(self, indices: Array, padded: Array, only_counts: bool) -> tuple[Groups, int]:
         """A draw, and the number of batches that it must be split to, which it does not exceed."""

@@ -43,9 +43,8 @@ class _Epoch(NamedTuple):
 class History:
     """The epochs so far, a state that has been loaded, and the choice of the next epoch."""
 
-    tuner: Tuner | None = None  # Under `num_workers="auto"`.
-
     def __init__(self) -> None:
+        self.tuner: Tuner | None = None  # Under `num_workers="auto"`.
         self.saved_rng = SavedGlobalRng()
         self.last_epoch = -1  # That of the latest iter().
         self.requested_epoch: int | None = None  # By `loader.set_epoch`.
@@ -117,9 +116,6 @@ class History:
             sampler_epochs,
             None,
         )
-
-    def set_tuner(self, tuner: Tuner | None) -> None:
-        self.tuner = tuner
 
     def expect_epoch(self, epoch: int) -> None:
         """Make this the next epoch, unless `set_epoch` chooses another."""

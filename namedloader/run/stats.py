@@ -30,6 +30,8 @@ class SourceCounts(NamedTuple):
 class Stats:
     """What ``loader.stats()`` returns. Print it for a table that says what to change."""
 
+    __module__ = "namedloader"
+
     #: Batches handed over.
     batches: int = 0
     #: Time that the loop spent inside ``iter()`` and ``next()``.

@@ -1,11 +1,9 @@
 """What release 0.2.0 stored still opens, and its `seed=` still gives the same batches."""
 
-import pickle
-
 import pytest
 import torch
 
-from data.write_release_0_2 import EPOCHS, LOADERS, PICKLED, begin, listed, seed_all
+from data.write_release_0_2 import EPOCHS, LOADERS, begin, listed, seed_all
 from namedloader import NamedDataLoader
 from support import ROOT
 
@@ -32,11 +30,3 @@ def test_a_state_from_out_of_order():
     loader, stored = NamedDataLoader(range(12)), STORED["out of order"]
     loader.load_state_dict(stored["state"])
     assert listed(loader) == [[i] for i in range(12) if [i] not in stored["head"]]
-
-
-@pytest.mark.parametrize("name", PICKLED)
-def test_a_pickled_loader_knows_its_place(name):
-    loader, later = pickle.loads(STORED[name]["pickled"]), LOADERS[name]()
-    later.load_state_dict(loader.state_dict())
-    assert listed(later) == STORED[name]["epochs"][1][2:]
-    assert len(listed(begin(loader, 2))) == len(STORED[name]["epochs"][2])

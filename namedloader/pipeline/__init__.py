@@ -1,1 +1,0 @@
-"""The import paths that release 0.2.0 documented or pickled."""
