@@ -1,9 +1,8 @@
-"""`num_workers="auto"` against the best hand-picked count, and the cost of an epoch boundary."""
+"""`num_workers="auto"` against the best hand-picked count."""
 
 import statistics
 import sys
 import time
-from functools import partial
 
 from . import contenders, measure, workloads
 
@@ -45,18 +44,6 @@ def _against_the_best(workload, step, options):
     return [tuned / medians[best], ",".join(choices), best]
 
 
-def _steps(loader):
-    """The median seconds of an epoch's first step, with its `iter()`, and of any other."""
-    firsts, others = [], []
-    for _ in range(6):
-        last = time.perf_counter()
-        for number, _ in enumerate(loader):
-            time.sleep(_STEP_SECONDS)
-            (others if number else firsts).append(time.perf_counter() - last)
-            last = time.perf_counter()
-    return statistics.median(firsts[1:]) / statistics.median(others)
-
-
 def run(options):
     rows = []
     for name, workload in workloads.chosen(options, workloads.ALL).items():
@@ -65,11 +52,3 @@ def run(options):
         rows.append([name, *cells[0], *cells[1], 0.9])
     header = ["workload", "no step", "chose", "best", "20 ms step", "chose", "best", "must reach"]
     measure.print_table("Batches a second under 'auto', over the best count's", header, rows)
-
-    make = partial(
-        contenders.ours, workloads.JPEG, 10, shuffle=True, seed=0, persistent_workers=True
-    )
-    rows = [[count, _steps(make(num_workers=count))] for count in ("auto", measure.WORKERS)]
-    measure.print_table(
-        "An epoch's first step of `jpeg`, over any other", ["workers", "time"], rows
-    )

@@ -36,11 +36,6 @@ def set_epoch_of(source: object, epoch: int) -> None:
             set_epoch_of(part, epoch)
 
 
-def hears_set_epoch(dataset: object) -> bool:
-    parts = _wrapped_datasets(dataset) or layers_of(dataset)[1:2]
-    return has_method(dataset, "set_epoch") or any(map(hears_set_epoch, parts))
-
-
 def detached_dataset(dataset: T) -> T:
     """One whose epoch can be set apart from the original's. Its data is not copied."""
     parts = _wrapped_datasets(dataset)

@@ -28,7 +28,6 @@ from ..read.records import Delivery
 from ..resume.position import Position, SourcePosition
 from ..settings import Settings
 from .diagnosis import stuck
-from .early import first_tasks
 from .epoch import opened_epoch
 from .history import History, Progress
 from .lockstep import Leaving, agreement
@@ -72,7 +71,7 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         settings, history, supervisor = self._settings, self._history, self._supervisor
         self._began, self._reported_length = perf_counter(), length_reported(loader)
         if self._tuner is not None:
-            self._times, self._reads_early = Times(), settings.is_persistent
+            self._times = Times()
             self._adopt_choice(self._tuner)
         is_warm = supervisor.finish_epoch() and history.resumption() is None
         self._is_closed = True  # Until the epoch has begun.
@@ -86,7 +85,6 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         is_warm = is_warm and not is_resumed
         supervisor.begin(self._window, position, "resume" if is_resumed else "epoch", is_warm)
         supervisor.fill()
-        supervisor.drop_unclaimed()
         readers = list(position.readers)
         for report in supervisor.reports(settings.timeout or _STALL_SECONDS):
             readers[report.worker] = readers[report.worker].updated(report.changes or {})
@@ -203,9 +201,6 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
             self._restart()
         if not settings.num_workers:
             tuner.before_reading()
-        elif self._reads_early and window.is_exhausted:
-            self._reads_early = False
-            self._supervisor.expect(first_tasks(settings, position.seeds, window.size))
 
     def _adopt_choice(self, tuner: Tuner) -> None:
         if tuner.count != self._settings.num_workers:

@@ -16,14 +16,13 @@ from time import perf_counter
 from ..inspection import is_stateful
 from ..read.records import Delivery, Reason, Start
 from ..resume.generators import SavedGlobalRng, derived
-from ..resume.position import Position, SourcePosition, Task
+from ..resume.position import Position, SourcePosition
 from ..settings import Settings
 from ..workers.inline import Inline
 from ..workers.pin_thread import Pinned
 from ..workers.pool import STOP_SECONDS, Activity, Workers
 from ..workers.processes import Processes
 from ..workers.threads import Threads
-from .early import EarlyTasks, is_told_the_epoch
 from .window import Slot, Window
 
 # A lock refuses a wait that is too long, such as that of timeout=inf.
@@ -45,7 +44,6 @@ class Supervisor:
         self._pid, self._run = os.getpid(), 0
         self._awaited_reports: set[int] = set()
         self._reports: list[Delivery] = []
-        self._early = EarlyTasks()
 
     def needs_restart(self) -> bool:
         # In a forked child, the workers are still the parent's.
@@ -73,9 +71,6 @@ class Supervisor:
         self._needs_restart = True
         self._window, self._run = window, next(_runs)
         window.drop_deliveries()
-        self._early.unsent.clear()
-        if not is_warm or is_told_the_epoch(self._settings, position.seeds):
-            self._early = EarlyTasks()
         if self._pool is None or not is_warm:
             self._stop_pool()
             self._pool, self._pid = self._new_pool(position), os.getpid()
@@ -120,7 +115,7 @@ class Supervisor:
                 epoch=seeds.epoch if seeds.was_set and is_unheard and has_copy else None,
                 wants_report=wants_report,
                 epoch_number=seeds.epoch,
-                abandons_earlier=recipe.overlaps_batches and not self._early.unanswered,
+                abandons_earlier=recipe.overlaps_batches,
                 lanes=position.lanes and position.lanes.of_worker(worker, settings.copies),
             )
             starts.append(start)
@@ -141,20 +136,6 @@ class Supervisor:
         window = self._window
         while len(window.open) < window.size + extra and self._submit_next():
             pass
-        early = self._early
-        while early.unsent and len(window.open) + len(early.unclaimed) < window.size + extra:
-            assert self._pool is not None
-            self._needs_restart = True
-            self._pool.submit(*early.send_next(self._run, self._settings.num_workers))
-            self._needs_restart = False
-
-    def expect(self, tasks: list[Task]) -> None:
-        """Fill the window with the next epoch's tasks, as this one's leave it."""
-        self._early.unsent.extend(tasks)
-
-    def drop_unclaimed(self) -> None:
-        """Free the early batches that this epoch's first tasks have not asked for."""
-        self._early.unclaimed.clear()
 
     def stretch(self) -> None:
         """Give idle workers the tasks beyond a late batch."""
@@ -171,7 +152,7 @@ class Supervisor:
         except Exception:
             self._needs_restart = len(opened) > count  # A sampler's error leaves workers sound.
             raise
-        if slot is not None and not (self._early.unclaimed and self._early.claim(slot)):
+        if slot is not None:
             self._pool.submit(slot.worker, slot.task)
         self._needs_restart = False
         return slot is not None
@@ -193,8 +174,6 @@ class Supervisor:
             is_current = delivery.run == self._run
             if (is_current and delivery.number >= 0) or delivery.outcome == "death":
                 self._window.accept(delivery)
-            elif delivery.number < -1:
-                self._early.accept(delivery)
             elif is_current and delivery.worker in self._awaited_reports:
                 self._awaited_reports.remove(delivery.worker)
                 self._reports.append(delivery)

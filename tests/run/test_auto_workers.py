@@ -133,6 +133,25 @@ def test_a_slow_step_needs_no_workers(monkeypatch):
     assert len(iter(loader)._workers) == 1
 
 
+class Shared:
+    def __init__(self):
+        self.values = torch.zeros(8).share_memory_()
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, index):
+        return self.values[index].clone()
+
+
+def test_a_change_to_the_data_between_epochs_reaches_every_batch():
+    loader = NamedDataLoader(Shared(), num_workers="auto", seed=0, persistent_workers=True)
+    for epoch in range(3):
+        assert ids(loader) == [[epoch]] * 8
+        time.sleep(0.05)  # Workers that read ahead would have done so by now.
+        loader.dataset.values += 1
+
+
 class Simulation:
     """A loop whose times follow from the number of workers. They are in milliseconds."""
 
