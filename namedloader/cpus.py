@@ -19,15 +19,16 @@ _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_
 
 def usable_cpus(root: Path = Path("/")) -> int:
     """Those of its affinity, within its share of the launcher's and of the container's quota."""
-    own = shared = _affinity(0)
+    own = shared = allowed_cpus()
     ranks = _ranks_on_node()
     # A launcher may have given each rank CPUs of its own, which must not be divided again.
     with contextlib.suppress(OSError):
-        shared = max(_affinity(os.getppid()), own)
+        shared = max(allowed_cpus(os.getppid()), own)
     return max(min(own, min([shared, *map(math.ceil, _quotas(root))]) // ranks), 1)
 
 
-def _affinity(pid: int) -> int:
+def allowed_cpus(pid: int = 0) -> int:
+    """The number of CPUs in the affinity of a process, by default this one."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(pid))
     return os.cpu_count() or 1

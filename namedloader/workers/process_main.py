@@ -30,7 +30,7 @@ from ..transport.memory import Source
 from ..transport.worker_end import HungUp, WorkerEnd
 from .file_offsets import separate_file_offsets
 from .inbox import Inbox, Request
-from .library_threads import limit_library_threads
+from .thread_limits import limit_library_threads
 
 # Asks a worker for its stack. By default it is ignored, so it cannot kill one that is starting.
 STACK_SIGNAL: int | None = getattr(signal, "SIGURG", None)

@@ -25,6 +25,7 @@ from ..transport.packing import pack
 from .file_offsets import record_file_offsets
 from .pool import STOP_SECONDS, Activity, Workers
 from .process_main import STACK_SIGNAL, Identity, work
+from .thread_limits import blas_libraries
 
 _EXIT_SECONDS = 2.0
 _STACK_SECONDS = 1.0
@@ -116,6 +117,7 @@ class Processes(Workers):
         self._selector = new_selector()
         self._readable: list[_Worker] = []
         self._is_closing = self._was_wait_short = False
+        blas_libraries()  # Forked workers then need not search for them.
         ledger = Ledger(settings.window())
         try:
             for number in range(settings.num_workers):
