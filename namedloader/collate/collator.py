@@ -12,8 +12,9 @@ from .. import _torch_private
 from ..tensor.containers import Kind
 from ..tensor.names import validated
 from .column import Column
-from .context import CollateContext, CollateError, Destination
+from .context import CollateContext, Destination
 from .convert import Conversion
+from .extra_fields import add_field
 from .layout import Layout
 from .options import ConcatOption, PadOption, as_concats, as_pads, require_compatible
 from .plan import Branch, Field, completed
@@ -137,18 +138,8 @@ class NamedConvert(NamedCollate):
 def with_extras(tree: object, extras: Mapping[str, object]) -> Branch:
     branch = tree if type(tree) is Branch else Branch([], Kind.SEQUENCE, {0: tree})
     for name, extra in extras.items():
-        key = len(branch.fields) if branch.kind is Kind.SEQUENCE else name
-        if branch.fields.get(key) is not None:
-            raise CollateError(
-                f"cannot add the field {name!r}: the samples already hold data there. "
-                "Choose another name for it, or name their own field so that it is padded too."
-            )
-        if branch.kind in (Kind.NAMEDTUPLE, Kind.DATACLASS) and key not in branch.fields:
-            raise CollateError(
-                f"cannot add the field {name!r} to a {type(branch.template).__name__}. "
-                "Declare that field, and leave it None in the samples."
-            )
-        branch.fields[key] = extra
+        option = "it, or name the samples' own field so that it is padded too"
+        add_field(branch.fields, branch.kind, branch.template, name, extra, option)
     return branch
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ..errors import add_note
-from ..tensor.containers import Kind, items_of, kind_of
 from .context import CollateError
+from .extra_fields import split_off
 
 T = TypeVar("T")
 # What a batch is depends on the dataset.
@@ -47,7 +47,7 @@ def transform_of(collate_fn: object, given: BatchTransform | None) -> BatchTrans
 
 def transformed(batch: object, transform: BatchTransform, kept_key: str | None = None) -> object:
     """:param kept_key: of the index field, if the loader must find it again to mark filler."""
-    index = None if kept_key is None else _index_field(batch, kept_key)
+    index = None if kept_key is None else split_off(batch, kept_key)[0]
     try:
         result = transform(batch)
     except Exception as error:
@@ -55,15 +55,9 @@ def transformed(batch: object, transform: BatchTransform, kept_key: str | None =
         raise
     if result is None:
         raise CollateError("batch_transform returned None. Make it return the batch.")
-    if kept_key is not None and _index_field(result, kept_key) is not index:
+    if kept_key is not None and split_off(result, kept_key)[0] is not index:
         raise CollateError(
             f"batch_transform has dropped, moved or replaced the field of index={kept_key!r}, in "
             "which the loader marks a stream's filler. Return that field as it is, in its place."
         )
     return result
-
-
-def _index_field(batch: object, key: str) -> object:
-    kind = kind_of(batch)
-    fields = {} if kind is None else dict(items_of(batch, kind))
-    return fields.get(len(fields) - 1 if kind is Kind.SEQUENCE else key)

@@ -9,10 +9,11 @@ from typing import Any, Literal, NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from ..collate.extra_fields import with_field
 from ..errors import add_note
 from ..resume.generators import derived
 from ..resume.lanes import Cursor, FeedPosition, LanePosition, Plan
-from ..tensor.containers import Kind, items_of, kind_of, rebuilt
+from ..tensor.containers import Kind, kind_of
 from .division import GOLDEN, WHOLE, cuts_of, lanes_for
 from .feed import Feed, Item, Unreadable
 from .sources import Files, FileSource, Rows, RowSource, Source, file_order
@@ -189,13 +190,7 @@ def _with_source(item: Item, key: str, corpus: Corpus) -> Item:
         return item
     if kind is None or kind is Kind.SEQUENCE:
         return (*sample, name) if type(sample) is tuple else (sample, name), *item[1:]
-    fields = dict(items_of(sample, kind))
-    if fields.get(key) is not None or (kind is not Kind.MAPPING and key not in fields):
-        raise ValueError(
-            f"cannot add the field {key!r} to a sample of {name!r}, which holds data there or is a "
-            "class without that field. Choose another key=, or declare it with None as its value."
-        )
-    return rebuilt(sample, kind, fields | {key: name}), *item[1:]
+    return with_field(sample, kind, key, name, "the Mix's key="), *item[1:]
 
 
 class CorpusDataset(IterableDataset[Any]):

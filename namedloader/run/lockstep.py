@@ -9,7 +9,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
-from ..collate.index import mark_as_filler, without_index
+from ..collate.extra_fields import split_off
+from ..collate.index import FILLER
 from ..order.base import Order
 from ..read.duplicates import fingerprint_of
 from ..read.records import Delivery
@@ -62,7 +63,7 @@ class Lockstep:
         fingerprint, key = None, self._settings.recipe.index_key
         if is_compared and delivery is not None:
             batch = delivery.batch
-            fingerprint = fingerprint_of(batch if key is None else without_index(batch, key))
+            fingerprint = fingerprint_of(batch if key is None else split_off(batch, key)[1])
         status = Status.HAS_ENDED if delivery is None else Status.HAS_BATCH
         mine = Message(self._serial, status, -1 if fingerprint is None else fingerprint)
         messages = self._channel.exchange(mine)
@@ -111,7 +112,7 @@ class Lockstep:
                 f"as filler ({batch.reason}). Pass uneven='drop', or keep that out of the batch."
             )
         if self._settings.recipe.index_key is not None:
-            mark_as_filler(batch, self._settings.recipe.index_key)
+            split_off(batch, self._settings.recipe.index_key)[0].fill_(FILLER)
         return batch
 
     def leave(self) -> None:

@@ -7,7 +7,7 @@ import pytest
 from corpora import ids, loaders_of, plain, read_documents, run, shards
 from torch.utils.data import DataLoader, IterableDataset
 
-from namedloader import Mix, NamedDataLoader, Pack
+from namedloader import CollateError, Mix, NamedDataLoader, Pack
 
 
 def rows(first, count):
@@ -69,7 +69,7 @@ def test_a_stock_loader_divides_it_among_its_workers(tmp_path, workers):
 def test_the_key_joins_any_sample():
     mix = Mix({"pair": ([(1, 2)], 1)}, key="from"), Mix({"number": ([1], 1)}, key="from")
     assert [next(iter(each)) for each in mix] == [(1, 2, "pair"), (1, "number")]
-    with pytest.raises(ValueError, match="Choose another key"):
+    with pytest.raises(CollateError, match="another name for the Mix's key="):
         list(Mix({"a": (rows(0, 1), 1)}, key="id"))
 
 

@@ -62,8 +62,8 @@ def test_of_a_table_and_from_its_end():
 @pytest.mark.parametrize(
     ("dataset", "sampler", "message"),
     [
-        ([{"id": 1}], None, "already holds data"),
-        ([collections.namedtuple("Single", "x")(1)], None, "Declare it there"),
+        ([{"id": 1}], None, "already hold data"),
+        ([collections.namedtuple("Single", "x")(1)], None, "Declare that field"),
         ({"a": 1}, ["a"], "integers, but the sampler gave 'a'"),
     ],
 )
