@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Sized
 from typing import Protocol, TypeGuard
 
 import numpy as np
@@ -13,10 +13,8 @@ import torch
 
 Generator = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
 
-# The search is bounded, since a dataset may hold millions of records.
-_DEEPEST = 5
-_LARGEST_CONTAINER = 64
-_MOST_OBJECTS = 2000
+Found = tuple[str, object]  # A path that the user can read, and the object there.
+
 _OPAQUE = (type, types.ModuleType, types.FunctionType, torch.Tensor)
 
 
@@ -51,45 +49,8 @@ def attributes_of(value: object) -> dict[str, object]:
     return {}
 
 
-def held_by(
-    root: object, skips: Callable[[object], bool] = lambda _: False
-) -> Iterator[tuple[str, object]]:
-    """Yield `root` and the objects in its attributes and small containers, each with its path."""
-    level, seen = [("", root)], {id(root)}
-    for _ in range(_DEEPEST):
-        yield from level
-        below = [(path + step, part) for path, value in level for step, part in parts_of(value)]
-        level = []
-        for path, part in below:
-            if id(part) not in seen and len(seen) < _MOST_OBJECTS and not skips(part):
-                seen.add(id(part))
-                level.append((path, part))
-
-
-def parts_of(value: object) -> list[tuple[str, object]]:
-    """Its attributes, or the items of a small container, each with the step that leads there."""
-    if type(value) is dict and _is_searched(value.values()):
-        with contextlib.suppress(Exception):
-            return [(f"[{key!r}]", item) for key, item in value.copy().items()]
-    if (type(value) is list or type(value) is tuple) and _is_searched(value):
-        return [(f"[{i}]", item) for i, item in enumerate(value)]
-    return [(f".{key}", item) for key, item in attributes_of(value).items()]
-
-
-def _is_searched(items: Collection[object]) -> bool:
-    """A long container is worth it only if it holds generators, such as one for each class."""
-    if len(items) <= _LARGEST_CONTAINER:
-        return True
-    return len(items) <= _MOST_OBJECTS and is_generator(next(iter(items)))
-
-
-def layers_of(sampler: object) -> list[object]:
-    """The sampler, the one that it wraps, and so on."""
-    layers = [sampler]
-    while True:
-        held = attributes_of(layers[-1])
-        inner = [held.get(key) for key in ("_batch_sampler", "batch_sampler", "sampler")]
-        inner = [each for each in inner if each is not None]
-        if not inner or any(inner[0] is layer for layer in layers):
-            return layers
-        layers.append(inner[0])
+def length_of(value: object) -> int | None:
+    try:
+        return len(value) if isinstance(value, Sized) else None
+    except Exception:  # Many a __len__ only raises NotImplementedError, or TypeError.
+        return None

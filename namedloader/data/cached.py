@@ -11,9 +11,10 @@ from typing import Any, SupportsIndex
 
 from torch.utils.data import Dataset, IterableDataset
 
-from ..inspection import has_method
+from ..inspection import Found, has_method
 from ..limits import memory_limit
 from ..notices import notify
+from ..wrappers import Wrapper
 from .draws import DrawWatch, States, Suspect, drawn_from
 from .encoding import Decoder, Encoded, encoded
 from .sample_store import SampleStore
@@ -21,13 +22,16 @@ from .sample_store import SampleStore
 _DEFAULT_SHARE_OF_MEMORY = 0.25
 
 
-class Cached(Dataset[Any]):
+class Cached(Dataset[Any], Wrapper):
     """Makes each sample of a map-style `dataset` once, and keeps it for all workers and epochs.
 
     :param limit: the most bytes to keep. Samples beyond it are made each time. The default is a
         quarter of the machine's or container's memory, divided among its ranks.
     :param transform: runs on every read, on a copy of the sample. Random augmentation goes here.
     """
+
+    _passes_epoch_on = False  # A sample is made once, for all epochs.
+    _keeps_indices = True
 
     def __init__(
         self,
@@ -51,6 +55,9 @@ class Cached(Dataset[Any]):
         self._store = SampleStore(self._length, _checked_limit(limit))
         self._decode = Decoder()
         self._draws = DrawWatch()
+
+    def _members(self) -> list[Found]:
+        return [(".dataset", self.dataset)]
 
     def __len__(self) -> int:
         return self._length

@@ -6,7 +6,8 @@ import contextlib
 import threading
 from typing import NamedTuple
 
-from ..inspection import held_by, is_generator
+from ..inspection import is_generator
+from ..read.search import reachable
 from ..resume.accessors import GLOBALS, generator_accessor
 
 # By a global generator's name, or by the path to one that the dataset holds.
@@ -52,8 +53,8 @@ def drawn_from(dataset: object, before: States) -> Suspect | None:
 
 def _states(dataset: object) -> States:
     states = {name: accessor.peek() for name, accessor in GLOBALS.items()}
-    for path, value in held_by(dataset):
+    for path, value in reachable([("dataset", dataset)]):
         if is_generator(value):
             with contextlib.suppress(Exception):  # A subclass may have no state to give.
-                states[f"dataset{path}"] = generator_accessor(value).peek()
+                states[path] = generator_accessor(value).peek()
     return states

@@ -10,8 +10,8 @@ from typing import cast
 
 from torch.utils.data import IterableDataset
 
-from ..inspection import has_method, is_stateful
-from ..wrappers import set_epoch_of
+from ..inspection import Found, has_method, is_stateful
+from ..wrappers import Wrapper, set_epoch_of
 from .corpus import Corpus, CorpusDataset, Until, corpus_of
 from .shards import Shards
 from .sources import Files, Rows
@@ -20,7 +20,7 @@ from .sources import Files, Rows
 _MOST_SOURCES = 2**7
 
 
-class Mix(CorpusDataset):
+class Mix(CorpusDataset, Wrapper):
     """A stream that draws each sample from one of several sources.
 
     :param sources: by name, a :class:`Shards` or a map-style dataset, and its weight.
@@ -52,6 +52,9 @@ class Mix(CorpusDataset):
             raise ValueError("every weight of the Mix is 0. Give at least one source more.")
         parts = tuple(_source(name, source) for name, (source, _) in self.sources.items())
         self._corpus = Corpus(tuple(self.sources), parts, weights, until, key)
+
+    def _members(self) -> list[Found]:
+        return [(f".sources[{name!r}][0]", source) for name, (source, _) in self.sources.items()]
 
     def set_epoch(self, epoch: int) -> None:
         """Pass the epoch on to each source that has this method."""

@@ -24,11 +24,11 @@ from torch.utils.data import (
 )
 
 from .._torch_private import index_sampler
-from ..inspection import layers_of
+from ..inspection import length_of
 from ..loader import NamedDataLoader
-from ..order.base import length_of
 from ..resume.accessors import GLOBALS
 from ..resume.generators import preserving_globals
+from ..wrappers import layers_of
 from .gathering import gather_exactly
 from .options import REAPPLIED, lost_in_rebuild
 

@@ -16,13 +16,13 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DistributedSampler
 
-from ..inspection import is_stateful, layers_of
-from ..order.base import length_of
+from ..inspection import is_stateful, length_of
 from ..order.kinds import order_for
 from ..resume.position import Resumption
 from ..run.checkpoint import Moment, load_state
 from ..run.history import History
 from ..settings import Settings
+from ..wrappers import layers_of
 from .gathering import gather_exactly
 from .options import HasOptions, lost_in_rebuild
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from ..inspection import layers_of
-from ..order.base import length_of
+from ..inspection import length_of
 from ..order.budget import BudgetBatches
+from ..wrappers import layers_of
 
 
 def gather_exactly(accelerator: Any, trainer: Any = None) -> None:

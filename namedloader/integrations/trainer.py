@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader
 
 from ..collate.collator import DEFAULTS, collator_behind
 from ..data.corpus import corpus_of
-from ..inspection import layers_of
+from ..inspection import length_of
 from ..loader import NamedDataLoader
-from ..order.base import length_of
+from ..wrappers import layers_of
 from .accelerate import (
     batches_after,
     is_prepared,

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
 
 from torch.utils.data import DistributedSampler
 
-from ..inspection import layers_of
+from ..inspection import length_of
 from ..resume.accessors import Readings, Role, SettableEpoch, StateAccessors, generator_accessor
 from ..resume.generators import SavedGlobalRng, derived
 from ..resume.lanes import Lanes
@@ -24,13 +24,7 @@ from ..resume.position import (
 )
 from ..resume.stored import key_of_rank
 from ..settings import Settings
-
-
-def length_of(value: object) -> int | None:
-    try:
-        return len(value) if isinstance(value, Sized) else None
-    except Exception:  # Many a __len__ only raises NotImplementedError, or TypeError.
-        return None
+from ..wrappers import layers_of
 
 
 class Order:

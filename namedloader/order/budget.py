@@ -15,11 +15,10 @@ from torch.utils import data
 from ..collate.budget import Budget, Sizing, dims_of, spelled
 from ..collate.collator import NamedCollate, collator_behind
 from ..collate.grouping import Groups, crc_of, shuffled
-from ..inspection import layers_of
 from ..ranks import process_group
 from ..resume.accessors import undisturbed
 from ..tensor.arrays import Array
-from ..wrappers import detached_sampler
+from ..wrappers import detached_sampler, layers_of
 
 # With jitter, an epoch has as many batches as the worst of a few fixed draws needs.
 _FIXED_SEEDS = range(3)

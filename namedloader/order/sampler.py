@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager
 
 from torch.utils import data
 
-from ..inspection import layers_of
 from ..resume import version_1
 from ..resume.accessors import GLOBALS, Role, StateAccessors, accessors_of
 from ..resume.cursor import SourceCursor
@@ -20,7 +19,7 @@ from ..resume.generators import derived, preserving_globals
 from ..resume.position import Position, Resumption, SourcePosition, Task
 from ..resume.replay import Chunk, Source
 from ..resume.seeding import Seeded
-from ..wrappers import set_epoch_of
+from ..wrappers import layers_of, set_epoch_of
 from .base import IndexOrder
 
 # These draw from no global generator but torch's, and from that only for their first index.

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from torch.utils import data
 
-from ..inspection import layers_of
 from ..resume.digests import crc_of_items
 from ..resume.position import BatchSizes, Fingerprint, Position, Resumption, Task
 from ..resume.replay import Chunk
 from ..resume.stored import ALL_RANKS
+from ..wrappers import layers_of
 from .base import Order
 from .budget import BudgetBatches
 from .sampler import KNOWN_SAMPLERS, SamplerOrder, several

@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 from torch.utils import data
 
-from ..inspection import attributes_of, layers_of
+from ..inspection import attributes_of
 from ..resume.position import Position
 from ..settings import Settings
+from ..wrappers import layers_of
 from .budget import BudgetBatches
 
 # A layer of any other type may deal the batches out among the ranks.

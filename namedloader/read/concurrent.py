@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 from ..errors import add_note
 from ..resume.accessors import GLOBALS
 from ..resume.position import Task
+from ..wrappers import inner_indices
 from .calls import Call, Calls, Method, Result
 from .reader import Abandoned, Host, Read
 from .recipe import Recipe, is_listed
 from .records import Start
 from .rows import RowReader
 from .status import PLACE, READING, shown
-from .tables import inner_indices
 
 # How often a reader that waits for a sample looks for new tasks, and for the end of the loop.
 _POLL_SECONDS = 0.005

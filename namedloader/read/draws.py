@@ -13,9 +13,10 @@ import torch
 
 from ..inspection import Generator, is_generator
 from ..resume.accessors import generator_accessor
+from ..wrappers import with_members
 from .duplicates import DRAWN, TRANSFORM, Fingerprints, Watch
 from .recipe import Recipe
-from .search import reachable, with_members
+from .search import reachable
 from .transforms import generators_of, transforms_among
 
 _ALIKE_MEMBERS = 8  # Of a wrapper's members of one type, so many stand for the rest.
@@ -27,7 +28,7 @@ _MOST_WORDS = 1 << 26
 def own_generators(recipe: Recipe) -> dict[str, Generator]:
     """By path. Under a seed, those of the transforms that the loader seeds are left out."""
     roots = [*with_members("dataset", recipe.dataset, _ALIKE_MEMBERS), *recipe.functions]
-    found = list(reachable(roots))
+    found = list(reachable(roots, through_code=True))
     theirs = {
         id(generator): (TRANSFORM + path + step, generator)
         for path, transform in reversed(transforms_among(found))

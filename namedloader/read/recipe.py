@@ -16,8 +16,8 @@ from ..collate.transformed import BatchTransform, collation_of
 from ..data.corpus import Corpus, corpus_of
 from ..inspection import is_stateful
 from ..order.budget import budget_batches_in
+from ..wrappers import behind_subsets
 from .packing import is_shuffled, packing_for
-from .tables import behind_subsets
 
 # Each may be a thread, and keeps two tasks in flight.
 _MOST_CONCURRENT_READS = 4096

@@ -11,7 +11,7 @@ from ..errors import add_note
 from ..inspection import is_stateful
 from ..resume.own_state import OwnState, StateFailure, StateSchedule, own_state
 from ..resume.position import SourcePosition, Task
-from ..wrappers import set_epoch_of
+from ..wrappers import behind_subsets, inner_indices, set_epoch_of
 from .draws import GeneratorWatch
 from .duplicates import Watch
 from .reader import UNSEEDED, Host, Read, Reader
@@ -19,7 +19,7 @@ from .recipe import Recipe
 from .records import Skipped, Start
 from .stale import SizeWatch
 from .status import PLACE, READING, shown
-from .tables import behind_subsets, gatherer, inner_indices
+from .tables import gatherer
 
 # A state that costs more than a small batch does is taken only now and then.
 _CHEAP_STATE_SECONDS = 0.0002

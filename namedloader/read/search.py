@@ -1,5 +1,8 @@
-"""Finds the objects that a dataset can draw random numbers from: what it holds, and what its code
-refers to. Looking never runs the user's code and never raises."""
+"""The one search of a user's objects, for random generators, counters, transforms and open files.
+
+The search never runs the user's code and never raises. It is bounded, since a dataset may hold
+millions of records.
+"""
 
 from __future__ import annotations
 
@@ -9,19 +12,17 @@ import random
 import sys
 import types
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
-from typing import cast
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import data
 
-from ..data.cached import Cached
-from ..inspection import attributes_of, parts_of
+from ..inspection import Found, attributes_of, is_generator
+from ..wrappers import members_of
 
-Found = tuple[str, object]  # A path that the user can read, and the object there.
-
-# The search is bounded, since a dataset may hold millions of records.
+_DEEPEST = 5
+_LARGEST_CONTAINER = 64
 _MOST_OBJECTS = 2000
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes, np.ndarray, torch.Tensor])
 # Their code refers to no generator of the user's, and following it would use up the search.
@@ -36,47 +37,33 @@ _GLOBAL_GENERATORS = [
 ]
 
 
-def members_of(dataset: object) -> list[Found]:
-    """The datasets that a wrapper is made of, however many they are."""
-    held = attributes_of(dataset)
-    if issubclass(type(dataset), (data.Subset, Cached)):
-        return [(".dataset", held.get("dataset"))]
-    if issubclass(type(dataset), (data.ConcatDataset, data.ChainDataset, data.StackDataset)):
-        members = held.get("datasets")
-        if isinstance(members, (dict, list, tuple)):
-            items = members.items() if isinstance(members, dict) else enumerate(members)
-            return [(f".datasets[{key!r}]", member) for key, member in items]
-    return []
+def reachable(
+    roots: Iterable[Found],
+    skips: Callable[[object], bool] = lambda _: False,
+    *,
+    through_code: bool = False,
+) -> Iterator[Found]:
+    """Yield the roots and the objects in their attributes and small containers, outer ones first.
 
-
-def with_members(path: str, dataset: object, most: int | None = None) -> Iterator[Found]:
-    """A dataset and all within it.
-
-    :param most: how many members of one type are enough to know the rest by.
+    :param through_code: also follow classes, closures and the globals that a function names, to any
+        depth. The caller must then give the members of torch's wrappers as roots of their own.
     """
-    yield path, dataset
-    counts: dict[type, int] = {}
-    for step, member in members_of(dataset):
-        counts[type(member)] = count = counts.get(type(member), 0) + 1
-        if most is None or count <= most:
-            yield from with_members(path + step, member, most)
-
-
-def reachable(roots: Iterable[Found]) -> Iterator[Found]:
-    """Each object once, and an outer one before those within it."""
     # The objects are kept, so that no id is used again.
-    seen: dict[int, object] = {id(each): each for each in _GLOBAL_GENERATORS}
+    seen: dict[int, object] = {id(each): each for each in _GLOBAL_GENERATORS if through_code}
     for root in roots:
-        if type(root[1]) in (list, tuple, dict):  # As a dataset, it runs no code.
+        if through_code and type(root[1]) in (list, tuple, dict):  # Such a dataset runs no code.
             continue
-        waiting, limit = deque([root]), len(seen) + _MOST_OBJECTS
+        waiting, limit = deque([(1, *root)]), len(seen) + _MOST_OBJECTS
         while waiting and len(seen) < limit:
-            path, value = waiting.popleft()
+            depth, path, value = waiting.popleft()
             if id(value) not in seen:
                 seen[id(value)] = value
                 yield path, value
-                if not members_of(value) or type(value).__module__.split(".")[0] != "torch":
-                    waiting += [each for each in _within(path, value) if _may_hold(each[1])]
+                if through_code or depth < _DEEPEST:
+                    parts = (_used_by if through_code else _held_by)(path, value)
+                    waiting += [
+                        (depth + 1, *p) for p in parts if _may_hold(p[1]) and not skips(p[1])
+                    ]
 
 
 def _may_hold(value: object) -> bool:
@@ -84,7 +71,29 @@ def _may_hold(value: object) -> bool:
     return cls not in _ATOMS and not (cls in (dict, OrderedDict, list, tuple, set) and not value)
 
 
-def _within(path: str, value: object) -> list[Found]:
+def _held_by(path: str, value: Any) -> list[Found]:
+    """Return an object's attributes, or the items of a small container."""
+    cls = type(value)
+    if cls in (dict, OrderedDict) and _is_searched(value.values()):
+        with contextlib.suppress(Exception):  # A key's repr may raise.
+            return [(f"{path}[{key!r}]", item) for key, item in dict(value).items()]
+    items = tuple(tuple.__iter__(value)) if issubclass(cls, tuple) and cls is not tuple else value
+    if type(items) in (list, tuple) and _is_searched(items):
+        return [(f"{path}[{i}]", item) for i, item in enumerate(items)]
+    return [(f"{path}.{key}", item) for key, item in attributes_of(value).items()]
+
+
+def _is_searched(items: Collection[object]) -> bool:
+    """A long container is searched only if it holds generators, such as one for each class."""
+    if len(items) <= _LARGEST_CONTAINER:
+        return True
+    return len(items) <= _MOST_OBJECTS and is_generator(next(iter(items)))
+
+
+def _used_by(path: str, value: object) -> list[Found]:
+    """Return what an object holds, and what its code refers to."""
+    if type(value).__module__.split(".")[0] == "torch" and members_of(value):
+        return []
     if type(value) is types.FunctionType:
         return _referred_to(value)
     if type(value) is types.MethodType:
@@ -94,14 +103,11 @@ def _within(path: str, value: object) -> list[Found]:
     if type(value) is functools.partial:
         held = {"func": value.func, "args": value.args, "keywords": value.keywords}
         return [(f"{path}.{key}", part) for key, part in held.items()]
-    if issubclass(type(value), tuple) and type(value) is not tuple:
-        value = tuple(tuple.__iter__(cast("tuple[object, ...]", value)))
-    found = parts_of(dict(value) if type(value) is OrderedDict else value)
+    found = _held_by(path, value)
     for cls in type(value).__mro__:
         if not _is_library(cls.__module__):
-            members = vars(cls).items()
-            found += [(f".{key}", member) for key, member in members if key != "__init__"]
-    return [(path + step, part) for step, part in found]
+            found += [(f"{path}.{key}", v) for key, v in vars(cls).items() if key != "__init__"]
+    return found
 
 
 def _referred_to(function: types.FunctionType) -> list[Found]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 import struct
 import sys
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import TensorDataset
 
 from .._torch_private import is_intercepted, subclasses_disabled
 from ..collate.context import CollateContext
@@ -25,25 +24,6 @@ from ..tensor.parts import TensorMetadata, metadata_of, with_metadata
 
 # Takes indices. None means that the rows must be read one by one, which also finds a bad index.
 Gather = Callable[[Sequence[Any], CollateContext], Sequence[object] | None]
-
-
-def behind_subsets(dataset: object) -> tuple[list[Subset[object]], Any]:
-    subsets: list[Subset[object]] = []
-    while type(dataset) is Subset:
-        subsets.append(dataset)
-        dataset = dataset.dataset
-    return subsets, dataset
-
-
-def inner_indices(subsets: list[Subset[object]], indices: list[Any]) -> list[Any] | None:
-    """None if a subset refuses one of them."""
-    try:
-        for subset in subsets:
-            picked = operator.itemgetter(*indices)(subset.indices)
-            indices = list(picked) if len(indices) > 1 else [picked]
-    except (LookupError, TypeError):
-        return None
-    return indices
 
 
 def gatherer(dataset: object) -> Gather | None:

@@ -17,12 +17,11 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from ..data.cached import Cached
-from ..inspection import has_method, is_generator
+from ..inspection import Found, has_method, is_generator
 from ..resume.accessors import generator_accessor
 from ..resume.generators import derived
-from .search import Found, reachable, with_members
-from .tables import inner_indices
+from ..wrappers import inner_indices, with_members
+from .search import reachable
 
 _GENERATORS = ("R", "random_generator", "py_random")
 
@@ -90,7 +89,7 @@ class _Plan:
     """Which transforms of one dataset must be seeded, each with the name that its seed is from."""
 
     def __init__(self, roots: Iterable[Found]) -> None:
-        found = transforms_among(reachable(roots))
+        found = transforms_among(reachable(roots, through_code=True))
         self.transforms = [transform for _, transform in found]
         self.outermost: list[Found] = []
         before = [(_identities(each), _states(each)) for each in self.transforms]
@@ -151,7 +150,7 @@ def _parts_read(path: str, dataset: Any, indices: Any) -> Iterator[Found]:
         yield from _parts_read(
             f"{path}.dataset", dataset.dataset, inner_indices([dataset], indices)
         )
-    elif type(dataset) is Cached:
+    elif vars(type(dataset)).get("_keeps_indices"):  # This is true of Cached, not of a subclass.
         yield f"{path}.transform", dataset.transform
         yield from _parts_read(f"{path}.dataset", dataset.dataset, indices)
     elif type(dataset) is ConcatDataset and _are_rows(indices, len(dataset)):

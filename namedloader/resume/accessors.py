@@ -16,7 +16,9 @@ import numpy as np
 import torch
 
 from .._torch_private import Unintercepted
-from ..inspection import Generator, attributes_of, has_method, held_by, is_generator, layers_of
+from ..inspection import Generator, attributes_of, has_method, is_generator
+from ..read.search import reachable
+from ..wrappers import layers_of
 
 # Values by the accessor's name. They are stored, so a change needs a new version of the state.
 Readings = dict[str, str | int]
@@ -201,7 +203,7 @@ def accessors_of(
     """
     generators = Role.GIVEN if is_known else Role.WATCHED
     found, layers = StateAccessors(), set(map(id, layers_of(source)))
-    for path, value in held_by(source, skips):
+    for path, value in reachable([("", source)], skips):
         candidates = {path: generator_accessor(value, generators)} if is_generator(value) else {}
         # A trainer may have `set_epoch` as well, but it is no sampler.
         is_settable = has_method(value, "set_epoch") and has_method(value, "__iter__")

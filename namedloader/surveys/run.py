@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-import inspect
 import numbers
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sized
 
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ..data.corpus import corpus_of
 from ..inspection import has_method
 from ..loader import Indexable, NamedDataLoader
 from ..resume.generators import preserving_globals
+from ..wrappers import is_async
 from .inspector import Observations, SampleInspector
 from .report import Survey
 from .summary import Summary
@@ -97,17 +97,8 @@ def _loader(
         max_skipped=sys.maxsize,
         # In a distributed run, this process is meant to read the whole of a corpus.
         ranks=None if corpus_of(dataset) is None else (0, 1),
-        concurrent_reads=_TASK_SAMPLES if _is_async(dataset) else None,
+        concurrent_reads=_TASK_SAMPLES if is_async(dataset) else None,
     )
-
-
-def _is_async(dataset: object) -> bool:
-    if isinstance(dataset, Subset):
-        return _is_async(dataset.dataset)
-    if isinstance(dataset, ConcatDataset):
-        return any(map(_is_async, dataset.datasets))
-    methods = (getattr(type(dataset), name, None) for name in ("__getitem__", "__getitems__"))
-    return any(map(inspect.iscoroutinefunction, methods))
 
 
 def _read(

@@ -16,7 +16,7 @@ import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..inspection import held_by
+from ..read.search import reachable
 
 if sys.platform != "win32":  # Windows cannot fork, and has no such module.
     import fcntl
@@ -61,10 +61,10 @@ def separate_file_offsets(dataset: object) -> str | None:
             separated.add(file.descriptor)
     _recorded.offsets = {}
     shared: dict[int, str] = {}
-    for path, value in held_by(dataset, _is_for_logging):
+    for path, value in reachable([("dataset", dataset)], _is_for_logging):
         descriptor = _descriptor_of(value)
         if descriptor is not None and descriptor not in separated and _is_read_from(descriptor):
-            shared.setdefault(descriptor, f"dataset{path}")
+            shared.setdefault(descriptor, path)
     if not shared:
         return None
     return (
