@@ -192,8 +192,9 @@ class NamedDataLoader(HookedLoader[T]):
         super().__setattr__(name, value)
 
     def __is_subclass_own(self, name: str) -> bool:
-        """A subclass may have its own use for the name of an option that it was not given."""
-        return type(self) is not NamedDataLoader and name not in chosen(self.__options)
+        """A subclass's constructor may keep its own data under an option that it did not pass."""
+        has_constructor = type(self).__init__ is not NamedDataLoader.__init__
+        return has_constructor and name not in chosen(self.__options)
 
     def __set_tuning(self, num_workers: Any) -> int:
         count, is_auto = first_count(num_workers), isinstance(num_workers, str)
