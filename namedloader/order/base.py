@@ -16,7 +16,6 @@ from ..resume.lanes import Lanes
 from ..resume.position import (
     BatchSizes,
     EpochSeeds,
-    Fingerprint,
     Position,
     Resumption,
     SourcePosition,
@@ -24,6 +23,7 @@ from ..resume.position import (
 )
 from ..resume.stored import key_of_rank
 from ..settings import Settings
+from ..state.fingerprint import Fingerprint
 from ..wrappers import layers_of
 
 
@@ -87,13 +87,13 @@ class Order:
         total = None if options.budget is None else options.budget.total
         sizing = self._settings.recipe.sizing
         always: dict[str, object] = {
-            "batch size": next((size for size in sizes if type(size) is int), None),
+            "batch_size": next((size for size in sizes if type(size) is int), None),
             "drop_last": bool(self._settings.recipe.drop_last),
             # A key of their own would not do for the options: older states lack it, and so pass.
             "budget": (sizing and sizing.signature) or total,
             "seed": options.seed,
         }
-        within: dict[str, object] = {"number of replicas": int(shares[0]) if shares else 1}
+        within: dict[str, object] = {"replicas": int(shares[0]) if shares else 1}
         return Fingerprint(always, within, key_of_rank(self._settings.ranks.rank))
 
     def length(self, stock_length: Callable[[], int]) -> int:
@@ -156,10 +156,12 @@ class IndexOrder(Order):
     """An order over a map-style dataset, whose tasks hold indices."""
 
     def fingerprint(self) -> Fingerprint:
-        always, within, key = super().fingerprint()
+        always, within, key, _ = super().fingerprint()
         length = length_of(self._settings.recipe.dataset)
-        dataset = {"kind of dataset": "map-style", "dataset length": length}
-        return Fingerprint(dataset | always, {"order": "a sampler's"} | within, key)
+        dataset = {"kind": "map-style", "length": length}
+        return Fingerprint(
+            dataset | always, {"order": "sampler", "is_divided": False} | within, key
+        )
 
     def count_left(self, position: Position) -> int | None:
         length = length_of(self._settings.sampler)

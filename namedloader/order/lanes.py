@@ -12,15 +12,14 @@ from ..resume.accessors import GLOBALS, Role, StateAccessors
 from ..resume.generators import derived
 from ..resume.lanes import LanePosition, Lanes, Stage
 from ..resume.position import (
-    AnyOf,
     EpochSeeds,
-    Fingerprint,
     Position,
     Resumption,
     SourcePosition,
     Task,
 )
 from ..resume.stored import key_of_rank
+from ..state.fingerprint import AnyOf, Fingerprint
 from .base import Order
 
 # Where the ranks do not divide the usual count, each gets this many lanes, for its workers.
@@ -117,26 +116,24 @@ class LaneOrder(Order):
         self._taken = snapshot.taken
 
     def fingerprint(self) -> Fingerprint:
-        settings, (always, within, _) = self._settings, super().fingerprint()
+        settings, (always, within, *_) = self._settings, super().fingerprint()
         recipe, corpus = settings.recipe, self._corpus
         within |= {
             "shuffle": recipe.shuffles_corpus,
             "pack": recipe.packing and recipe.packing.signature,
             "until": corpus.until,
-            "budget's window": recipe.sizing and recipe.sizing.window,
-            "window": [each.window for each in corpus.sources if isinstance(each, Files)],
+            "sort_window": recipe.sizing and recipe.sizing.window,
+            "shuffle_windows": [each.window for each in corpus.sources if isinstance(each, Files)],
         }
-        always = {"kind of dataset": "corpus"} | self._described(True) | always
-        return Fingerprint(always, within, key_of_rank(settings.share.rank))
+        always = {"kind": "corpus"} | self._described(True) | always
+        return Fingerprint(always, within, key_of_rank(settings.share.rank), needs_all_ranks=True)
 
     def _described(self, with_directories: bool) -> dict[str, object]:
-        described: dict[str, object] = {"list of sources": list(self._corpus.names)}
-        for name, source in zip(self._corpus.names, self._corpus.sources, strict=True):
-            of = f" of {name!r}" if name else ""
-            described[f"{'list of files' if isinstance(source, Files) else 'length'}{of}"] = (
-                _description(source, with_directories)
-            )
-        return described
+        corpus, groups = self._corpus, {"source_lengths": dict[str, object](), "source_files": {}}
+        for name, source in zip(corpus.names, corpus.sources, strict=True):
+            group = "source_files" if isinstance(source, Files) else "source_lengths"
+            groups[group][name] = _description(source, with_directories)
+        return {"source_names": list(corpus.names), **groups}
 
     def length(self, stock_length: Callable[[], int]) -> int:
         raise TypeError("a corpus, or a packed dataset, has no length before it has been read.")

@@ -13,9 +13,10 @@ from typing import NamedTuple
 from torch.utils import data
 
 from ..resume.digests import crc_of_items
-from ..resume.position import BatchSizes, Fingerprint, Position, Resumption, Task
+from ..resume.position import BatchSizes, Position, Resumption, Task
 from ..resume.replay import Chunk
 from ..resume.stored import ALL_RANKS
+from ..state.fingerprint import Fingerprint
 from ..wrappers import layers_of
 from .base import Order
 from .budget import BudgetBatches
@@ -69,13 +70,13 @@ class RankShare(Order):
         return super().workers_for(task._replace(number=step))
 
     def fingerprint(self) -> Fingerprint:
-        always, within, key = super().fingerprint()
+        always, within, key, _ = super().fingerprint()
         always["seed"] = self._settings.order_seed
         if plain_batching(self._settings.sampler) is not None:
-            del always["batch size"]
+            del always["batch_size"]
         # A dataset's own state differs between the ranks.
         key = key if self._settings.recipe.has_position else ALL_RANKS
-        return Fingerprint(always, within | {"order": f"{self._kind}, divided by ranks="}, key)
+        return Fingerprint(always, within | {"order": self._kind, "is_divided": True}, key)
 
     def _plan_batch_sizes(self, position: Position) -> None:
         """From here on the batches have the present size, whatever the earlier ones had."""
@@ -99,7 +100,7 @@ def items_before(number: int, sizes: BatchSizes) -> int:
 class SamplerShare(RankShare, SamplerOrder):
     """Every rank runs the whole sampler, and keeps its own batches."""
 
-    _kind = "a sampler's"
+    _kind = "sampler"
     may_differ_between_ranks = True
 
     def _set_up(self, position: Position) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ..resume.accessors import GLOBALS, Role, StateAccessors
-from ..resume.position import Fingerprint, Position, Resumption, SourcePosition, Task
+from ..resume.position import Position, Resumption, SourcePosition, Task
+from ..state.fingerprint import Fingerprint
 from .base import Order
 
 
@@ -38,15 +39,15 @@ class StreamOrder(Order):
         self._taken = snapshot.taken
 
     def fingerprint(self) -> Fingerprint:
-        settings, (always, within, key) = self._settings, super().fingerprint()
+        settings, (always, within, key, _) = self._settings, super().fingerprint()
         sizing = settings.recipe.sizing
         return Fingerprint(
-            {"kind of dataset": "stream"} | always,
+            {"kind": "stream"} | always,
             within
             | {
-                "number of workers, each of which reads its own stream,": settings.copies,
-                "number of ranks, each of which reads its own stream,": settings.ranks.world_size,
-                "budget's window": None if sizing is None else sizing.window,
+                "stream_workers": settings.copies,
+                "stream_ranks": settings.ranks.world_size,
+                "sort_window": None if sizing is None else sizing.window,
                 "pack": settings.recipe.packing and settings.recipe.packing.signature,
             },
             key,

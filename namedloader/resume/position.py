@@ -145,22 +145,6 @@ class Position(NamedTuple):
         )
 
 
-class AnyOf(list[str]):
-    """A part of a fingerprint that fits if any one of its items does."""
-
-
-class Fingerprint(NamedTuple):
-    """What must be the same for a position to mean the same. The keys are shown in errors."""
-
-    always: dict[str, object]
-    within_epoch: dict[str, object]
-    key: str  # Under which the position is stored. It says whose the position is.
-
-    @property
-    def has_lanes(self) -> bool:
-        return self.always.get("kind of dataset") == "corpus"
-
-
 class Resumption(NamedTuple):
     """A position that has been loaded."""
 

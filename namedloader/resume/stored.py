@@ -19,23 +19,23 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..ranks import Ranks
+from ..state import version_2
+from ..state.fingerprint import Fingerprint
 from . import version_1
 from .digests import Digest
 from .lanes import Cursor, FeedPosition, LanePosition, Lanes, Plan, Stage
 from .merging import merged
 from .own_state import OwnState
 from .position import (
-    AnyOf,
     EpochSeeds,
     EpochStartState,
-    Fingerprint,
     Position,
     Resumption,
     SourcePosition,
     Task,
 )
 
-STATE_VERSION = 2
+STATE_VERSION = 3
 
 State = dict[str, Any]
 
@@ -51,30 +51,27 @@ def key_of_rank(rank: int) -> str:
 def state_of(resumption: Resumption, fingerprint: Fingerprint, ranks: Ranks) -> State:
     position, objects = resumption.position, list[object]()
     seeds = position.seeds
-    text = json.dumps(
-        {
-            "loader": fingerprint.always | fingerprint.within_epoch,
-            "ranks": ranks.world_size,
-            "epoch": seeds.epoch,
-            "last_epoch": resumption.last_epoch,
-            "epoch_was_set": seeds.was_set,
-            "base_seed": seeds.base_seed,
-            "pipe_seed": seeds.pipe_seed,
-            "has_begun": position.phase == "during",
-            "order": _stored_source(position.order, objects),
-            "ahead": position.ahead,
-            "readers": [_stored_source(reader, objects) for reader in position.readers],
-            "batches": position.batches,
-            "skipped": position.skipped,
-            "batch_sizes": position.batch_sizes,
-            "readings": position.readings or {},
-            "lanes": position.lanes and _stored_lanes(position.lanes),
-        }
-    )
-    # The checkpoint library takes a dict or a list apart, but stores a tuple whole.
-    entry = (text, zlib.crc32(text.encode()), *objects)
+    stored = {
+        "loader": fingerprint.always | fingerprint.within_epoch,
+        "ranks": ranks.world_size,
+        "epoch": seeds.epoch,
+        "last_epoch": resumption.last_epoch,
+        "epoch_was_set": seeds.was_set,
+        "base_seed": seeds.base_seed,
+        "pipe_seed": seeds.pipe_seed,
+        "has_begun": position.phase == "during",
+        "order": _stored_source(position.order, objects),
+        "ahead": position.ahead,
+        "readers": [_stored_source(reader, objects) for reader in position.readers],
+        "batches": position.batches,
+        "skipped": position.skipped,
+        "batch_sizes": position.batch_sizes,
+        "readings": position.readings or {},
+        "lanes": position.lanes and _stored_lanes(position.lanes),
+    }
+    entry = _sealed(stored, objects)
     positions: State = {}
-    if fingerprint.has_lanes:
+    if fingerprint.needs_all_ranks:
         is_fresh = resumption.last_epoch < 0
         spare = range(0 if is_fresh else ranks.world_size, max(_FEWEST_KEYS, ranks.world_size))
         positions = {key_of_rank(rank): entry if is_fresh else () for rank in spare}
@@ -201,7 +198,25 @@ def _lanes(stored: State) -> Lanes:
 
 
 def _entries(state: Mapping[str, Any]) -> State:
-    return {key: entry for key, entry in state["positions"].items() if _KEY.fullmatch(key)}
+    """Return the positions that a state holds, in the present version, by their keys."""
+    entries = {key: entry for key, entry in state["positions"].items() if _KEY.fullmatch(key)}
+    if state["version"] == 2:
+        for key, entry in entries.items():
+            entries[key] = entry and _sealed(version_2.upgraded(_opened(entry)), entry[2:])
+    return entries
+
+
+def _sealed(stored: State, objects: Sequence[object]) -> tuple[object, ...]:
+    """The checkpoint library takes a dict or a list apart, but stores a tuple whole."""
+    text = json.dumps(stored)
+    return text, zlib.crc32(text.encode()), *objects
+
+
+def _opened(entry: Sequence[Any]) -> State:
+    if zlib.crc32(entry[0].encode()) != entry[1]:
+        raise ValueError("its checksum is wrong")
+    stored: State = json.loads(entry[0])
+    return stored
 
 
 def _read(state: Mapping[str, Any], own_key: str) -> tuple[Resumption, State]:
@@ -218,18 +233,15 @@ def _read(state: Mapping[str, Any], own_key: str) -> tuple[Resumption, State]:
 
 
 def _entry(entry: tuple[Any, ...]) -> tuple[Resumption, State]:
-    text, checksum, *objects = entry
-    if zlib.crc32(text.encode()) != checksum:
-        raise ValueError("its checksum is wrong")
-    stored = json.loads(text)
+    stored, objects = _opened(entry), tuple(entry[2:])
     position = Position(
         seeds=EpochSeeds(
             stored["epoch"], stored["base_seed"], stored["pipe_seed"], stored["epoch_was_set"]
         ),
         phase="during" if stored["has_begun"] else "before",
-        order=_source(stored["order"], tuple(objects)),
+        order=_source(stored["order"], objects),
         ahead=tuple(stored["ahead"]),
-        readers=tuple(_source(reader, tuple(objects)) for reader in stored["readers"]),
+        readers=tuple(_source(reader, objects) for reader in stored["readers"]),
         batches=stored["batches"],
         skipped=stored["skipped"],
         batch_sizes=tuple((first, size) for first, size in stored["batch_sizes"]),
@@ -244,14 +256,16 @@ def joined(states: Sequence[Mapping[str, Any]], rank: int) -> Mapping[str, Any]:
     if not states or not all(isinstance(state, Mapping) for state in states):
         raise ValueError("load_state_dict() takes a state, or a list with that of each rank.")
     own = states[rank if rank < len(states) else 0]
-    if not all(s.get("version") == STATE_VERSION and "positions" in s for s in states):
+    if not all(
+        s.get("version") in range(2, STATE_VERSION + 1) and "positions" in s for s in states
+    ):
         return own
     # A state with many positions is a fresh or a loaded one, and gives way to a rank's own.
     given = [{k: e for k, e in _entries(state).items() if e} for state in [*states, own]]
     positions = _entries(own)
     for entries in sorted(given, key=len, reverse=True):
         positions |= entries
-    return {**own, "positions": positions}
+    return {**own, "version": STATE_VERSION, "positions": positions}
 
 
 def resumption_of(state: Mapping[str, Any], fingerprint: Fingerprint, ranks: Ranks) -> Resumption:
@@ -267,7 +281,7 @@ def resumption_of(state: Mapping[str, Any], fingerprint: Fingerprint, ranks: Ran
         resumption, theirs = (
             version_1.read(state, ranks.rank) if version == 1 else _read(state, fingerprint.key)
         )
-        entries = _entries(state) if fingerprint.has_lanes and version > 1 else {}
+        entries = _entries(state) if fingerprint.needs_all_ranks and version > 1 else {}
         others = {int(key[5:]): _entry(e) for key, e in entries.items() if e and key != ALL_RANKS}
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise ValueError(
@@ -281,11 +295,11 @@ def resumption_of(state: Mapping[str, Any], fingerprint: Fingerprint, ranks: Ran
 
 
 def without_extras(state: Mapping[str, Any]) -> State | None:
-    """A state that has been loaded, to be given out again. None if it is of an earlier version."""
-    if state["version"] != STATE_VERSION:
+    """A state that has been loaded, to be given out again. None if it is of version 1."""
+    if state["version"] == 1:
         return None
-    positions = _entries(state)
-    return {key: state[key] for key in ("version", "epoch", "batches")} | {"positions": positions}
+    counts = {key: state[key] for key in ("epoch", "batches")}
+    return {"version": STATE_VERSION, **counts, "positions": _entries(state)}
 
 
 def _require_fit(position: Position, fingerprint: Fingerprint, theirs: State) -> None:
@@ -293,13 +307,4 @@ def _require_fit(position: Position, fingerprint: Fingerprint, theirs: State) ->
     goes_on = any(
         r.earlier and r.earlier.state and not r.earlier.has_ended for r in position.readers
     )
-    is_within = position.phase == "during" or goes_on
-    for key, value in (
-        fingerprint.always | (fingerprint.within_epoch if is_within else {})
-    ).items():
-        found = theirs.get(key, value)
-        if found != value and not (type(value) is AnyOf and set(value) & set(found)):
-            raise ValueError(
-                f"the state does not fit this loader: its {key} is {theirs[key]!r}, but here it is "
-                f"{value!r}. Build the loader as it was, or start afresh without the state."
-            )
+    fingerprint.require_fit(theirs, position.phase == "during" or goes_on)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from ..inspection import Generator
+from ..state.version_2 import upgraded_fingerprint
 from .accessors import Readings, generator_accessor
 from .digests import Digest
 from .own_state import OwnState
@@ -150,7 +151,7 @@ def read(state: Mapping[str, Any], rank: int) -> tuple[Resumption, dict[str, obj
         count(state, "rank") == rank,
         _optional(state, "checksum", 2**32),
     )
-    return resumption, theirs
+    return resumption, upgraded_fingerprint(theirs)
 
 
 def checksum(indices: object) -> int | None:

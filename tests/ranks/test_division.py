@@ -209,7 +209,7 @@ def test_a_state_from_another_order():
     plain = NamedDataLoader(range(8), 2, shuffle=True, seed=0)
     divided = NamedDataLoader(range(8), 2, shuffle=True, seed=0, ranks="auto")
     next(iter(plain))
-    with pytest.raises(ValueError, match=r"its order is .*divided by ranks="):
+    with pytest.raises(ValueError, match=r"its (order|use of ranks=) is"):
         divided.load_state_dict(plain.state_dict())
     list(plain)
     divided.load_state_dict(plain.state_dict())

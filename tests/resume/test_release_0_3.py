@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import json
 import pickle
 
 import pytest
@@ -73,6 +74,22 @@ def test_a_seed_gives_the_same_map_style_batches(name):
     for make, stored in zip(LOADERS[name], STORED[name], strict=True):
         seed_all(0)
         assert listed(make()) == stored["head"] + stored["left"]
+
+
+def fingerprint_in(state):
+    (text, *_), *_ = filter(None, state["positions"].values())
+    return json.loads(text)["loader"]
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_every_argument_that_is_checked_today_is_found_in_the_old_state(name):
+    """A key that the stored state lacks is taken to fit, so a renamed key would check nothing."""
+    loader = LOADERS[name][0]()
+    present = fingerprint_in(loader.state_dict())
+    loader.load_state_dict(STORED[name][0]["state"])
+    stored = fingerprint_in(loader.state_dict())
+    assert stored == {key: value for key, value in present.items() if value != {}}
+    assert all(map(str.isidentifier, present))
 
 
 def test_pickled_objects_open():

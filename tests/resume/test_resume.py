@@ -303,7 +303,7 @@ def test_resuming_leaves_the_global_generator_to_the_program():
         (lambda state: (range(9), 2, state), "dataset length is 8, but here it is 9"),
         (lambda state: (range(8), 4, state), "batch size is 2, but here it is 4"),
         (lambda state: (Plain(), 2, state), "kind of dataset"),
-        (lambda state: (range(8), 2, state | {"version": 3}), "version 3.*upgrade"),
+        (lambda state: (range(8), 2, state | {"version": 4}), "version 4.*upgrade"),
         (lambda state: (range(8), 2, {"_num_yielded": 3}), "no version"),
         (lambda state: (range(8), 2, {"version": 1}), "incomplete"),
     ],

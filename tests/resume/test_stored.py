@@ -83,7 +83,7 @@ def damaged(state, path=()):
                 yield p, state | {key: [inner, *value[1:]]}
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 3])
 @pytest.mark.parametrize("name", ["shuffled", "stateful stream"])
 def test_a_damaged_state_is_refused(name, version):
     loader = LOADERS[name]()

@@ -1,0 +1,63 @@
+"""Checks that a stored position means the same to the loader that loads it.
+
+A fingerprint's keys and values are stored, so they never change. The words that an error uses for
+each key are kept apart from the keys, and may be reworded freely.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+_LABELS = {
+    "kind": "kind of dataset",
+    "length": "dataset length",
+    "batch_size": "batch size",
+    "replicas": "number of replicas",
+    "is_divided": "use of ranks=",
+    "stream_workers": "number of workers, each of which reads its own stream,",
+    "stream_ranks": "number of ranks, each of which reads its own stream,",
+    "sort_window": "budget's window",
+    "shuffle_windows": "shuffle window",
+    "source_names": "list of sources",
+    "source_lengths": "length",
+    "source_files": "list of files",
+}
+
+
+class AnyOf(list[str]):
+    """A value of a fingerprint that fits if any one of its items does."""
+
+
+class Fingerprint(NamedTuple):
+    """The arguments on which a position depends. A value that is a dict has an item for each source.
+
+    :param always: these must be the same for any position.
+    :param within_epoch: these may change between two epochs.
+    :param key: the key under which the position is stored. It says whose the position is.
+    """
+
+    always: dict[str, object]
+    within_epoch: dict[str, object]
+    key: str
+    needs_all_ranks: bool = False  # Whether a resume needs the position of every rank.
+
+    def require_fit(self, stored: Mapping[str, object], is_within_epoch: bool) -> None:
+        """A key that an earlier release did not store is taken to fit."""
+        for key, value in (self.always | (self.within_epoch if is_within_epoch else {})).items():
+            _require_same(_LABELS.get(key, key), stored.get(key, value), value)
+
+
+def _require_same(label: str, stored: object, value: object) -> None:
+    if isinstance(stored, dict) and isinstance(value, dict):
+        for name in stored | value:
+            _require_same(
+                f"{label} of {name!r}" if name else label, stored.get(name), value.get(name)
+            )
+        return
+    overlaps = isinstance(value, AnyOf) and isinstance(stored, list) and set(value) & set(stored)
+    if stored != value and not overlaps:
+        raise ValueError(
+            f"the state does not fit this loader: its {label} is {stored!r}, but here it is "
+            f"{value!r}. Build the loader as it was, or start afresh without the state."
+        )

@@ -1,0 +1,42 @@
+"""Turns a position of version 2, which release 0.3.0 stored, into one of version 3.
+
+Version 2 took its fingerprint's keys from the error messages of that release.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from typing import Any
+
+_KEYS = {
+    "kind of dataset": "kind",
+    "dataset length": "length",
+    "batch size": "batch_size",
+    "number of replicas": "replicas",
+    "number of workers, each of which reads its own stream,": "stream_workers",
+    "number of ranks, each of which reads its own stream,": "stream_ranks",
+    "budget's window": "sort_window",
+    "window": "shuffle_windows",
+    "list of sources": "source_names",
+}
+_OF_SOURCE = re.compile(r"(length|list of files)(?: of (.+))?", re.DOTALL)
+
+
+def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
+    return stored | {"loader": upgraded_fingerprint(stored["loader"])}
+
+
+def upgraded_fingerprint(old: dict[str, Any]) -> dict[str, Any]:
+    new: dict[str, Any] = {}
+    for key, value in old.items():
+        if match := _OF_SOURCE.fullmatch(key):
+            group = "source_lengths" if match[1] == "length" else "source_files"
+            new.setdefault(group, {})[ast.literal_eval(match[2] or "''")] = value
+        elif key == "order":
+            order, _, division = value.partition(", ")
+            new["order"] = "sampler" if order == "a sampler's" else order
+            new["is_divided"] = bool(division)
+        else:
+            new[_KEYS.get(key, key)] = value
+    return new
