@@ -64,7 +64,7 @@ def _cost_of_statistics(rounds):
     def epoch(keeps_statistics):
         with contextlib.ExitStack() as stack:
             if not keeps_statistics:
-                stack.enter_context(mock.patch("namedloader.read.rows.perf_counter", float))
+                stack.enter_context(mock.patch("namedloader.sources.rows.perf_counter", float))
                 stack.enter_context(mock.patch("namedloader.run.iterator.add_delivery", slice))
             start = time.perf_counter()
             for _ in loader:

@@ -251,6 +251,12 @@ def shard_data_pipe(world_size: int, rank: int, worker: int) -> None:
     dataloader._sharding_worker_init_fn(None, world_size, rank, worker)
 
 
+def drawn_seed(generator: torch.Generator | None) -> int:
+    """Draw a seed as stock draws its workers' base seed."""
+    with Unintercepted():
+        return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+
+
 def seed_shared_by_ranks(generator: torch.Generator | None, group: object) -> int:
     return int(dataloader._share_dist_seed(generator, group))
 

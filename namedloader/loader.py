@@ -11,37 +11,34 @@ from typing import Any, Literal, Protocol, TypeVar
 import torch
 from torch.utils.data import Dataset
 
-from ._torch_private import HookedLoader, index_sampler, never_traced
+from . import hooks
+from ._torch_private import index_sampler, never_traced
 from .collate.budget import Budget
 from .collate.collator import DEFAULTS, CollateFunction, chosen_collate_fn
 from .collate.options import ConcatOption, PadOption
 from .collate.pack import Pack
 from .collate.transformed import BatchTransform, joined, transform_of
-from .data.corpus import corpus_of
 from .device import targets
-from .integrations import callers
-from .integrations.options import chosen
-from .order.base import Order
-from .order.budget import allow_skipping, batch_by_size
-from .order.kinds import order_for
-from .order.share import require_undivided
-from .ranks import RanksOption, Uneven, validated_ranks
-from .read.recipe import require_fit_for_threads, validated_concurrent_reads
+from .order.base import Schedule
+from .plan.build import build_plan, install_budget, shuffles_as_corpus, with_devices
+from .plan.loader_options import KEYWORDS, Options, WorkerMethod, validated
+from .plan.parts import Plan
+from .plan.refusals import require_startable
+from .ranks import RanksOption, Uneven
 from .resume.position import SourcePosition
 from .run.checkpoint import Moment, load_state, saved_state
 from .run.history import History
-from .run.iterator import LoaderIterator
+from .run.iterator import LoaderIterator, Planned
 from .run.remake import remade_batch
 from .run.stats import Stats
-from .run.tuning import Tuner, first_count, require_tunable
-from .settings import RunOptions, Settings, WorkerMethod
+from .run.tuning import Tuner, first_count
 from .wrappers import set_epoch_of
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 _FIXED = ("batch_dim", "names", "pad", "concat", "check")
-_READ_ONCE = ("as_list", *RunOptions._fields)
+_READ_ONCE = ("as_list", *KEYWORDS)
 
 
 class Indexable(Protocol[T_co]):
@@ -50,7 +47,7 @@ class Indexable(Protocol[T_co]):
     def __getitem__(self, index: Any, /) -> T_co: ...
 
 
-class NamedDataLoader(HookedLoader[T]):
+class NamedDataLoader(Planned[T]):
     """A ``DataLoader`` that is faster, keeps names, resumes, and says what is wrong.
 
     It takes every argument of ``DataLoader``, the options of :class:`NamedCollate`, and:
@@ -63,7 +60,7 @@ class NamedDataLoader(HookedLoader[T]):
         epoch, the batch's number and the rank.
     :param max_skipped: how many samples of an epoch may raise, be ``None`` or fail a
         :class:`Check`. They are left out of their batch.
-    :param worker_method: ``"process"``, or ``"thread"`` for a map-style dataset.
+    :param worker_method: ``"process"``, or ``"thread"`` for any dataset but your own stream.
     :param ranks: divides each epoch among the ranks of a distributed run. ``"auto"`` is the default
         process group; or give a group, a one-dimensional ``DeviceMesh``, or ``(rank, count)``.
     :param uneven: if the batches do not divide evenly: ``"pad"`` with filler, ``"drop"`` the last
@@ -119,27 +116,26 @@ class NamedDataLoader(HookedLoader[T]):
         collation = dict(
             zip(DEFAULTS, (batch_dim, names, pad, concat, check, as_list), strict=True)
         )
-        given = RunOptions(seed, max_skipped, worker_method, budget, ranks, uneven, index)
-        given = given._replace(batch_transform=transform_of(collate_fn, batch_transform))
-        given = given._replace(concurrent_reads=concurrent_reads, pack=pack)
-        if (original := callers.original_of(self)) is not None:
+        transform = transform_of(collate_fn, batch_transform)
+        given = Options(
+            *(seed, max_skipped, worker_method, budget, ranks, uneven, index, transform),
+            *(concurrent_reads, pack, shuffles_as_corpus(dataset, shuffle), num_workers == "auto"),
+        )
+        if (original := hooks.installed.original_of(self)) is not None:
             # Lightning passes only the options that `__init__` names, never `shuffle` or "auto".
-            given = given._replace(**chosen(original._run_options()) | chosen(given))
-            num_workers = "auto" if original._is_tuned() else num_workers
-            shuffle = shuffle or "_shuffles_stream" in vars(original)
+            given = given._replace(**original._loader_options.chosen() | given.chosen())
             if given.pack is not None and batch_sampler is not None:  # It is about to predict.
                 batch_size, sampler = original.batch_size, vars(batch_sampler)["sampler"]
                 batch_sampler = None
-        options, budget = _validated(given, dataset), given.budget
-        shuffles_stream = bool(shuffle) and corpus_of(dataset) is not None
+        options, budget = validated(given), given.budget
         batched = batch_size is not None or batch_sampler is not None or budget is not None
         super().__init__(
             dataset,  # type: ignore[arg-type]
             batch_size=batch_size,
-            shuffle=None if shuffles_stream else shuffle,
+            shuffle=None if options.shuffles_corpus else shuffle,
             sampler=sampler,
             batch_sampler=batch_sampler,  # type: ignore[arg-type]
-            num_workers=first_count(num_workers),
+            num_workers=first_count("auto" if options.tunes_workers else num_workers),
             collate_fn=joined(
                 chosen_collate_fn(collate_fn, collation, batched), options.batch_transform
             ),
@@ -154,28 +150,19 @@ class NamedDataLoader(HookedLoader[T]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
-        if shuffles_stream:
-            self._shuffles_stream = True
-        if budget is not None:
-            batch_by_size(self, budget, batch_sampler, options.ranks is not None)
-        if options.max_skipped:
-            allow_skipping(self.batch_sampler)
-        if options.ranks is not None:
-            require_undivided(index_sampler(self))
+        install_budget(self, options, batch_sampler)
         # Lightning rebuilds a loader from the attributes that are named after its arguments.
         self.batch_dim, self.names, self.check = batch_dim, names, check
         self.pad, self.concat, self.device = pad, concat, device
-        for name, value in {"as_list": as_list, **given._asdict()}.items():
+        for name, value in {"as_list": as_list, **dict(zip(KEYWORDS, given, strict=False))}.items():
             if not hasattr(type(self), name):  # A subclass may have its own use for the name.
                 vars(self).setdefault(name, value)
-        self.__options, self.__run = options, History()
-        if isinstance(num_workers, str):
-            self.num_workers = "auto"  # type: ignore[assignment]
-        if options.pack is not None:
-            Settings.of(self, options)  # It refuses what cannot be packed.
+        self.__options, self.__history = options, History()
+        self.__history.tuner = Tuner(self.num_workers) if options.tunes_workers else None
+        build_plan(self, options)  # Arguments that cannot work are refused now, not in the loop.
 
     def __setattr__(self, name: str, value: object) -> None:
-        is_ready = "_NamedDataLoader__run" in vars(self)
+        is_ready = "_NamedDataLoader__history" in vars(self)
         if is_ready and name in _FIXED and value is not getattr(self, name):
             raise ValueError(
                 f"{name} cannot be set after {type(self).__name__} is initialized. "
@@ -194,17 +181,18 @@ class NamedDataLoader(HookedLoader[T]):
     def __is_subclass_own(self, name: str) -> bool:
         """A subclass's constructor may keep its own data under an option that it did not pass."""
         has_constructor = type(self).__init__ is not NamedDataLoader.__init__
-        return has_constructor and name not in chosen(self.__options)
+        return has_constructor and name not in self.__options.chosen()
 
     def __set_tuning(self, num_workers: Any) -> int:
-        count, is_auto = first_count(num_workers), isinstance(num_workers, str)
-        if is_auto:
-            require_tunable(self._run_settings())
-        self.__run.tuner = Tuner(count) if is_auto else None
+        count = first_count(num_workers)
+        options = self.__options._replace(tunes_workers=num_workers == "auto")
+        if options.tunes_workers:
+            build_plan(self, options)
+        self.__options, self.__history.tuner = (
+            options,
+            Tuner(count) if options.tunes_workers else None,
+        )
         return count
-
-    def _is_tuned(self) -> bool:
-        return self.__run.tuner is not None
 
     @never_traced
     def __iter__(self) -> Any:
@@ -212,26 +200,29 @@ class NamedDataLoader(HookedLoader[T]):
         return iterator.for_loop() if isinstance(iterator, LoaderIterator) else iterator
 
     def __len__(self) -> int:
-        return self.__order().length(super().__len__)
+        return self.__schedule().length(super().__len__)
 
-    def __order(self) -> Order:
-        history = self.__run
-        return order_for(Settings.of(self, self.__options), history.saved_rng, history.warn_once)
+    def __schedule(self) -> Schedule:
+        return self._loader_plan().schedule(self.__history.saved_rng, self.__history.warn_once)
 
-    @HookedLoader.multiprocessing_context.getter  # type: ignore[attr-defined, untyped-decorator]
+    @Planned.multiprocessing_context.getter  # type: ignore[attr-defined, untyped-decorator]
     def multiprocessing_context(self) -> object:
         # Accelerate calls no method when it rebuilds a loader, but it does read this property.
-        callers.before_rebuild(self)
+        hooks.installed.before_rebuild(self)
         return super().multiprocessing_context
 
-    def _run_options(self) -> RunOptions:
+    @property
+    def _loader_options(self) -> Options:
         return self.__options
 
-    def _run_settings(self) -> Settings:
-        return Settings.of(self, self.__options)
+    def _change_loader_options(self, **changes: Any) -> None:
+        self.__options = self.__options._replace(**changes)
+
+    def _loader_plan(self) -> Plan:
+        return build_plan(self, self.__options)
 
     def _was_filler(self, batches_ago: int) -> bool:
-        progress = self.__run.current()
+        progress = self.__history.current()
         return progress is not None and progress.fillers[batches_ago]
 
     @property
@@ -241,48 +232,44 @@ class NamedDataLoader(HookedLoader[T]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch that was handed over, as plain data."""
-        return self._state_at(callers.saving_moment())
+        return self._state_at(hooks.installed.saving_moment())
 
     def _state_at(self, moment: Moment) -> dict[str, Any]:
-        return saved_state(Settings.of(self, self.__options), self.__run, moment)
+        return saved_state(self._loader_plan(), self.__history, moment)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Make the next ``iter()`` go on from a position. One that does not fit is a ValueError.
 
         It also takes a list with the state of each rank.
         """
-        load_state(state_dict, Settings.of(self, self.__options), self.__run)
+        load_state(state_dict, self._loader_plan(), self.__history)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next ``iter()`` this epoch, and tell a sampler or dataset with the method."""
         epoch = _count("set_epoch", "epoch", epoch)
         for source in (index_sampler(self), self.dataset):
             set_epoch_of(source, epoch)
-        self.__run.request_epoch(epoch, self.__order().sampler_epochs(SourcePosition()))
+        self.__history.request_epoch(epoch, self.__schedule().sampler_epochs(SourcePosition()))
 
     def batch_at(self, step: int, epoch: int = 0) -> Any:
         """Make this rank's batch of that step again, without disturbing a loop. Needs ``seed=``."""
-        settings = Settings.of(self, self.__options)
-        settings.choose_devices(self, self.target_device)
-        return remade_batch(
-            settings, _count("batch_at", "step", step), _count("batch_at", "epoch", epoch)
-        )
+        step, epoch = _count("batch_at", "step", step), _count("batch_at", "epoch", epoch)
+        return remade_batch(self._loader_plan_with_devices(), step, epoch)
 
     def stats(self) -> Stats:
         """Return where the time of the present or last epoch went, and what was skipped."""
-        progress = self.__run.current()
+        progress = self.__history.current()
         return Stats() if progress is None else progress.stats.copy()
 
+    def _loader_plan_with_devices(self) -> Plan:
+        return with_devices(build_plan(self, self.__options), self, self.target_device)
+
     def _start(self) -> Iterator[object]:
+        require_startable(self)
+        plan = self._loader_plan_with_devices()
         self.check_worker_number_rationality()
-        if self.timeout and not self.num_workers:
-            raise AssertionError("timeout= needs workers to wait for. Set num_workers, or drop it.")
-        if self.num_workers and self.prefetch_factor == 0:
-            raise AssertionError("prefetch_factor must be greater than 0.")
-        settings = Settings.of(self, self.__options)
-        settings.choose_devices(self, self.target_device)
-        callers.before_iter(self, settings, self.__run)
-        return LoaderIterator(self, settings, self.__run)
+        hooks.installed.before_iter(self, plan, self.__history)
+        return LoaderIterator(self, plan, self.__history)
 
 
 def _is_same(new: object, old: object) -> bool:
@@ -297,41 +284,3 @@ def _count(method: str, name: str, value: object) -> int:
     if not 0 <= int(value) < 2**39:
         raise ValueError(f"{method}() takes the number of the {name}, from 0 on, not {value}.")
     return int(value)
-
-
-def _validated(options: RunOptions, dataset: object) -> RunOptions:
-    seed, max_skipped, method, budget, ranks, uneven, index, *_ = options
-    if seed is not None and not isinstance(seed, numbers.Integral):
-        raise TypeError(f"seed= takes an integer, not {seed!r}.")
-    if not isinstance(max_skipped, numbers.Integral) or max_skipped < 0:
-        raise ValueError(f"max_skipped= takes a number of samples, 0 or more, not {max_skipped!r}.")
-    if budget is not None and not isinstance(budget, Budget):
-        raise TypeError(f"budget= takes a Budget, as in Budget('time', 4096), not {budget!r}.")
-    if method not in ("process", "thread"):
-        raise ValueError(f"worker_method= is 'process' or 'thread', not {method!r}.")
-    if method == "thread" and seed is not None:
-        raise ValueError(
-            "seed= cannot be combined with worker_method='thread', since threads share the global "
-            "generators. Use processes."
-        )
-    if method == "thread":
-        require_fit_for_threads(dataset)
-    if options.pack is not None and not isinstance(options.pack, Pack):
-        raise TypeError(f"pack= takes a Pack, as in Pack('time', 4096), not {options.pack!r}.")
-    if options.pack is not None and (method == "thread" or options.concurrent_reads):
-        raise ValueError(
-            "pack= cannot be combined with worker_method='thread' or concurrent_reads=. Use "
-            "worker processes."
-        )
-    if uneven not in ("pad", "drop", "keep"):
-        raise ValueError(f"uneven= is 'pad', 'drop' or 'keep', not {uneven!r}.")
-    if uneven != "pad" and ranks is None:
-        raise ValueError("uneven= is about the division that ranks= makes. Pass ranks='auto' too.")
-    if index is not None and not isinstance(index, str):
-        raise TypeError(f"index= takes the key of a new field, as in index='id', not {index!r}.")
-    return options._replace(
-        seed=None if seed is None else int(seed),
-        max_skipped=int(max_skipped),
-        ranks=validated_ranks(ranks),
-        concurrent_reads=validated_concurrent_reads(options.concurrent_reads, dataset),
-    )

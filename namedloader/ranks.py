@@ -25,6 +25,10 @@ class Ranks(NamedTuple):
     rank: int
     world_size: int
 
+    def of(self, count: int) -> range:
+        """Return which of `count` lanes or batches are this rank's. Ranks divide all things so."""
+        return range(self.rank, count, self.world_size)
+
 
 def _has_group() -> bool:
     return distributed.is_available() and distributed.is_initialized()

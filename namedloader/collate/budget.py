@@ -24,6 +24,7 @@ from .shapes import by_shape
 from .specs import Specs
 
 _LARGEST = 2**62
+_LARGEST_WINDOW = 2**24
 # Three samples of 0.1 fit in 0.3, also if they were stored as float32.
 _ROUNDING = 1e-7
 
@@ -76,6 +77,11 @@ class Budget:
             if not isinstance(value, numbers.Integral) or not 1 <= int(value) < _LARGEST:
                 raise ValueError(f"Budget's {option} is a positive integer, not {value!r}.")
             vars(self)[option] = int(value)
+        if self.window > _LARGEST_WINDOW:
+            raise ValueError(
+                f"Budget's window is held in memory, so it is at most {_LARGEST_WINDOW:,} samples, "
+                f"not {self.window:,}. A few thousand are enough."
+            )
 
 
 def dims_of(budget: Budget) -> tuple[str, ...]:
@@ -183,15 +189,15 @@ class Sizing:
 
     def grouped(
         self, samples: Sequence[object], indices: Sequence[object], salt: int
-    ) -> tuple[list[list[int]], list[Exception], dict[int, Exception]]:
-        """For a window of a stream: the positions in each batch, why some samples could not be
-        measured, and by position those that are beyond the budget."""
-        measured, failures = {}, list[Exception]()
+    ) -> tuple[list[list[int]], dict[int, Exception]]:
+        """Group one sort window. Return the positions in each batch, and the error of each sample
+        that cannot be measured or is beyond the budget."""
+        measured, failures = {}, dict[int, Exception]()
         for position, sample in enumerate(samples):
             try:
                 measured[position] = self.sizes_of(sample, indices[position])
             except Exception as error:
-                failures.append(error)
+                failures[position] = error
         places = np.array(list(measured), np.int64)
         sizes = np.array(list(measured.values()), np.int64).reshape(-1, len(self.dims))
         padded = self.padded(sizes)
@@ -204,7 +210,7 @@ class Sizing:
         order, bounds = self.batches(padded, grouping.crc_of(padded, salt) if self.jitter else None)
         numbers = grouping.shuffled(len(bounds) - 1, padded, salt)
         groups = [places[order[bounds[i] : bounds[i + 1]]].tolist() for i in numbers]
-        return groups, failures, refusals
+        return groups, failures | refusals
 
     def sizes_of(self, sample: object, index: object) -> list[int]:
         context = CollateContext(Destination.OUR_LOADER, lambda key, text: None, indices=[index])

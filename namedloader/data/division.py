@@ -1,8 +1,8 @@
 """Divides a source among the lanes of a corpus.
 
-The files lie in a row, in the epoch's order, and each lane takes an equal stretch of their bytes.
+The files lie in a row, in the epoch's order, and each lane takes an equal range of their bytes.
 Where a cut falls within a file, the lanes on both sides read it and keep their part of its records.
-A *spot* is a file's place in that row and a record's number, as one integer that sorts as they do.
+An *offset* is a file's place in that row and a record's number, as one integer that sorts likewise.
 A cut has the same form, with a fraction of the file in the place of the record.
 """
 
@@ -19,7 +19,7 @@ WHOLE = 1 << RECORD_BITS
 GOLDEN = round(WHOLE * (5**0.5 - 1) / 2)
 
 FEWEST_LANES, MOST_LANES = 8, 64
-# A cut moves by up to this part of a lane's stretch, if that saves reading a file twice.
+# A cut moves by up to this part of a lane's range, if that saves reading a file twice.
 _SLACK = 1 / 64
 
 Numbers = NDArray[np.int64]
@@ -39,12 +39,12 @@ def shuffled(positions: range, length: int, seed: int | None) -> Numbers:
 def cuts_of(sizes: Numbers, lanes: int) -> tuple[int, ...]:
     """Where each lane begins, and where the last one ends."""
     ends, cuts = np.cumsum(sizes), [0]
-    stretch = int(ends[-1]) / lanes
+    share = int(ends[-1]) / lanes
     for lane in range(1, lanes):
-        place = int(np.searchsorted(ends, lane * stretch, "right"))
-        size, after = int(sizes[place]), int(ends[place]) - lane * stretch
+        place = int(np.searchsorted(ends, lane * share, "right"))
+        size, after = int(sizes[place]), int(ends[place]) - lane * share
         fraction = 1 - after / size
-        if min(after, size - after) <= _SLACK * stretch:
+        if min(after, size - after) <= _SLACK * share:
             fraction = round(fraction)
         cuts.append(place * WHOLE + int(fraction * WHOLE))
     return (*cuts, len(sizes) * WHOLE)
@@ -55,6 +55,6 @@ def part_of(place: int, begin: int, end: int) -> range:
     return range(max(begin - place * WHOLE, 0), min(end - place * WHOLE, WHOLE))
 
 
-def fraction_of(spot: int) -> int:
+def fraction_of(offset: int) -> int:
     """Decides which lane keeps a record. The place counts, or one lane would get all first ones."""
-    return (spot + (spot >> RECORD_BITS)) * GOLDEN % WHOLE
+    return (offset + (offset >> RECORD_BITS)) * GOLDEN % WHOLE

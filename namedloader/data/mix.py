@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import math
 import numbers
-import warnings
 from collections.abc import Mapping, Sized
-from typing import cast
 
 from torch.utils.data import IterableDataset
 
-from ..inspection import Found, has_method, is_stateful
+from ..inspection import Found, has_method
+from ..sources.lane import CorpusDataset, corpus_of
 from ..wrappers import Wrapper, set_epoch_of
-from .corpus import Corpus, CorpusDataset, Until, corpus_of
+from .corpus import Corpus, Files, Rows, Until
 from .shards import Shards
-from .sources import Files, Rows
 
 # A sample's index keeps seven bits for its source.
 _MOST_SOURCES = 2**7
@@ -84,6 +82,4 @@ def _source(name: str, source: Shards | Rows) -> Files | Rows:
             f"the source {name!r} is a {type(source).__name__}, which cannot be divided and "
             "resumed. Pass Shards, or a map-style dataset with a length."
         )
-    if is_stateful(cast(object, source)):
-        warnings.warn(f"a Mix does not save the state_dict() of its source {name!r}.", stacklevel=4)
     return source

@@ -11,9 +11,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from .corpus import Corpus, CorpusDataset
+from ..sources.lane import CorpusDataset
+from .corpus import Corpus, Files
 from .division import Numbers
-from .sources import Files
 
 File = TypeVar("File", bound="str | os.PathLike[str]")
 

@@ -30,7 +30,7 @@ from ..resume.accessors import GLOBALS
 from ..resume.generators import preserving_globals
 from ..wrappers import layers_of
 from .gathering import gather_exactly
-from .options import REAPPLIED, lost_in_rebuild
+from .rebuilds import REAPPLIED, lost_in_rebuild
 
 _ORDER = ("self", "dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
 _COPIED = [name for name in inspect.signature(DataLoader.__init__).parameters if name not in _ORDER]
@@ -71,15 +71,18 @@ def _require_divisible(prepared: Any, base: DataLoader[Any], ours: NamedDataLoad
     dividers = [vars(prepared).get("state"), base.dataset, *layers_of(index_sampler(base))]
     if all(getattr(each, "num_processes", 1) == 1 for each in dividers):
         return
-    recipe = ours._run_settings().recipe
-    if recipe.may_skip and getattr(dividers[0], "num_processes", 1) > 1:
+    plan = ours._loader_plan()
+    if plan.batching.max_skipped and getattr(dividers[0], "num_processes", 1) > 1:
         warnings.warn(
             "Accelerate cuts each step into equal parts, so it leaves out good samples after a "
             "skipped one. Set dispatch_batches=False, or divide the data with ranks=.",
             stacklevel=3,
         )
-    loses_length = not recipe.is_stream and length_of(ours) is None and length_of(base) is not None
-    if loses_length or recipe.corpus is not None or recipe.packing is not None:
+    loses_length = (
+        plan.source.is_indexed and length_of(ours) is None and length_of(base) is not None
+    )
+    has_lanes = not (plan.source.is_indexed or plan.source.divides_itself)
+    if loses_length or has_lanes or plan.batching.packing is not None:
         raise ValueError(
             "Accelerate cannot divide these batches: it would lose rows, or give the ranks "
             "different numbers of steps. Give the dataset, the options and ranks='auto' to a "
@@ -121,22 +124,22 @@ def _require_same_division(prepared: Any, loader: NamedDataLoader[Any]) -> None:
             f"Accelerate has made a {type(prepared).__name__}, whose loader we cannot replace. "
             "Iterate the NamedDataLoader itself, with device=."
         )
-    count, settings = getattr(prepared.batch_sampler, "num_processes", 1), loader._run_settings()
-    if count > 1 and not settings.divides:
+    count, plan = getattr(prepared.batch_sampler, "num_processes", 1), loader._loader_plan()
+    if count > 1 and not plan.ordering.divides:
         raise ValueError(
             f"each of the {count} ranks would read all the data. Pass ranks='auto' to the loader, "
             "or ranks=(0, 1) if each rank has data of its own."
         )
-    if settings.options.ranks == "auto" and count != settings.ranks.world_size:
+    if plan.ordering.ranks_option == "auto" and count != plan.ordering.ranks.world_size:
         raise ValueError(
-            f"ranks='auto' would divide the data among {settings.ranks.world_size} ranks, but "
+            f"ranks='auto' would divide the data among {plan.ordering.ranks.world_size} ranks, but "
             f"Accelerate has {count} that are data-parallel. Give ranks= their group or mesh."
         )
 
 
 def require_equal_steps(loader: NamedDataLoader[Any], activity: str) -> None:
-    settings = loader._run_settings()
-    if settings.options.uneven == "keep" and settings.ranks.world_size > 1:
+    plan = loader._loader_plan()
+    if plan.ordering.uneven == "keep" and plan.ordering.ranks.world_size > 1:
         raise ValueError(
             f"with uneven='keep' a rank may take a step that the others do not, and {activity} "
             "would then wait for ever. Pass uneven='pad' or 'drop'."
@@ -159,16 +162,18 @@ def skip_first_batches(loader: DataLoader[Any], num_batches: int = 0) -> Any:
     # The copy shares the loader's count of epochs, but not its persistent workers.
     shorter = copy.copy(base)
     vars(shorter)["persistent_workers"] = False
-    settings, is_shard = base._run_settings(), isinstance(rest, data_loader.DataLoaderShard)
-    if settings.recipe.is_stream or length_of(base) is None or not is_shard:
+    plan, is_shard = base._loader_plan(), isinstance(rest, data_loader.DataLoaderShard)
+    if not plan.source.is_indexed or length_of(base) is None or not is_shard:
         rest.skip_batches += num_batches  # These are read, and dropped.
     else:
-        whole, step = settings.sampler, settings.ranks.world_size if settings.divides else 1
-        first = min(settings.first_task + num_batches * step, len(whole))
-        key = "sampler" if base.batch_sampler is None else "batch_sampler"
-        vars(shorter).update(
-            {key: data_loader.SkipBatchSampler(whole, first), "_whole_order": (whole, first)}
+        whole, step = (
+            plan.ordering.sampler,
+            plan.ordering.ranks.world_size if plan.ordering.divides else 1,
         )
+        first = min(plan.ordering.first_task + num_batches * step, len(whole))
+        key = "sampler" if base.batch_sampler is None else "batch_sampler"
+        vars(shorter)[key] = data_loader.SkipBatchSampler(whole, first)
+        shorter._change_loader_options(whole_order=(whole, first))
     return _adapted(rest, shorter)
 
 
@@ -242,11 +247,11 @@ class _Adapter:
         vars(prepared).update(state_dict=self.state_dict, _update_state_dict=self.note_globals)
         # The wrapper that only skips a stream's batches counts no epochs, and reads no batch ahead.
         if "iteration" in vars(prepared):
-            vars(self._base)["_is_read_ahead"] = True
+            self._base._change_loader_options(is_read_ahead=True)
             vars(prepared).update(
                 begin=self.begin, set_epoch=self.set_epoch, load_state_dict=self.load_state_dict
             )
-            if self._base._run_options().ranks is not None:
+            if self._base._loader_options.ranks is not None:
                 vars(prepared)["_holds_filler"] = self.holds_filler
             if prepared.iteration:
                 self._pass_on(prepared.iteration)
@@ -257,7 +262,7 @@ class _Adapter:
 
     def note_globals(self) -> None:
         """Called before each batch is read, which may draw from the global generators."""
-        if not self._base.num_workers and vars(self._base)["seed"] is None:
+        if not self._base.num_workers and self._base._loader_options.seed is None:
             self._globals = GLOBALS.peek(GLOBALS)
 
     def state_dict(self) -> dict[str, Any]:
@@ -296,7 +301,7 @@ class _Adapter:
         self._base.set_epoch(epoch)
         sampler = layers_of(index_sampler(self._base))[-1]
         generator = vars(self.prepared).get("synchronized_generator")
-        is_seeded = vars(self._base)["seed"] is not None and self._base.generator is None
+        is_seeded = self._base._loader_options.seed is not None and self._base.generator is None
         if is_seeded and type(sampler) is RandomSampler and generator is not None:
             self._wind(sampler, generator, epoch)
 
@@ -339,11 +344,11 @@ def _upgraded(loader: DataLoader[Any], options: dict[str, Any]) -> Any:
         arguments["batch_sampler"] = loader.batch_sampler
     upgraded = NamedDataLoader(loader.dataset, **arguments | options)
     if options.get("seed") is not None:
-        vars(upgraded)["_whole_order"] = _unskipped(index_sampler(upgraded))
+        upgraded._change_loader_options(whole_order=_unskipped(index_sampler(upgraded)))
     return upgraded
 
 
-def _unskipped(sampler: Any) -> tuple[object, int] | None:
+def _unskipped(sampler: Any) -> tuple[Any, int] | None:
     """The sampler behind those of `skip_first_batches`, and how many batches they leave out."""
     skipping = getattr(sys.modules.get("accelerate.data_loader"), "SkipBatchSampler", None)
     if type(sampler) is not skipping:

@@ -17,14 +17,14 @@ from typing import Any, TypeVar
 from torch.utils.data import DistributedSampler
 
 from ..inspection import is_stateful, length_of
-from ..order.kinds import order_for
+from ..loader import NamedDataLoader
+from ..plan.parts import Plan
 from ..resume.position import Resumption
 from ..run.checkpoint import Moment, load_state
 from ..run.history import History
-from ..settings import Settings
 from ..wrappers import layers_of
 from .gathering import gather_exactly
-from .options import HasOptions, lost_in_rebuild
+from .rebuilds import lost_in_rebuild
 
 T = TypeVar("T")
 
@@ -42,16 +42,16 @@ def _locals_within(module: str, *functions: str) -> Mapping[str, Any] | None:
     return None
 
 
-def before_iter(loader: object, settings: Settings, history: History) -> None:
+def before_iter(loader: NamedDataLoader[Any], plan: Plan, history: History) -> None:
     """Mute the warnings that a framework makes false, and refuse what it would get wrong."""
     _mute_false_alarms(history)
-    _require_true_indices(settings)
-    _follow_lightning(loader, settings, history)
-    if "_is_read_ahead" in vars(loader):
+    _require_true_indices(plan)
+    _follow_lightning(loader, plan, history)
+    if loader._loader_options.is_read_ahead:
         # Accelerate has prepared it, and means the ranks that it does not divide to read alike.
         _mute_alike(history)
     else:
-        _require_gatherable(loader, settings)
+        _require_gatherable(loader, plan)
 
 
 def _mute_alike(history: History) -> None:
@@ -103,7 +103,7 @@ def _steps_in_epoch(trainer: Any) -> float:
     return float((min if combined._mode == "min_size" else max)(combined.limits))
 
 
-def _follow_lightning(loader: object, settings: Settings, history: History) -> None:
+def _follow_lightning(loader: object, plan: Plan, history: History) -> None:
     """If a Trainer is beginning an epoch of this loader, bring the loader to that epoch."""
     setting_up = _trainer_within("fit_loop", "setup_data")
     trainer = setting_up or _trainer_within("training_epoch_loop", "on_run_start")
@@ -124,14 +124,14 @@ def _follow_lightning(loader: object, settings: Settings, history: History) -> N
             history.load(earlier, None)
         elif setting_up and (state := _withheld_state(trainer, loader)) is not None:
             try:
-                load_state(state, settings, history)
+                load_state(state, plan, history)
             except ValueError as error:  # Between epochs, Lightning lets a program change loaders.
                 history.warn_once("unfit state", f"the loader starts afresh, since {error}")
     if (resumption := history.resumption()) is not None:
         _resumed[history] = resumption, begun
-        if setting_up and settings.divides:
+        if setting_up and plan.ordering.divides:
             order, steps = (
-                order_for(settings, history.saved_rng, history.warn_once),
+                plan.schedule(history.saved_rng, history.warn_once),
                 _steps_in_epoch(trainer),
             )
             if trainer.is_last_batch:
@@ -141,7 +141,7 @@ def _follow_lightning(loader: object, settings: Settings, history: History) -> N
         return
     # One that is cycled goes through several epochs in each of the Trainer's.
     is_cycled = combined._mode == "max_size_cycle" and len(combined.flattened) > 1
-    if trainer.reload_dataloaders_every_n_epochs or (settings.divides and not is_cycled):
+    if trainer.reload_dataloaders_every_n_epochs or (plan.ordering.divides and not is_cycled):
         # A new loader would count from 0, and Lightning calls iter() twice after a reload. And
         # ranks that have looked at a batch beforehand must be in the same epoch as the others.
         history.expect_epoch(trainer.current_epoch)
@@ -158,9 +158,13 @@ def _mute_false_alarms(history: History) -> None:
             _mute_alike(history)  # The ranks hold parts of one model.
 
 
-def _require_true_indices(settings: Settings) -> None:
+def _require_true_indices(plan: Plan) -> None:
     """Lightning takes `batch_indices` from the sampler, which gives the batches of all ranks."""
-    if settings.divides and settings.ranks.world_size > 1 and settings.options.index is None:
+    if (
+        plan.ordering.divides
+        and plan.ordering.ranks.world_size > 1
+        and plan.batching.index_key is None
+    ):
         trainer = _trainer_within("prediction_loop", "run")
         callbacks = [] if trainer is None else trainer.callbacks
         if any(hasattr(callback, "write_on_batch_end") for callback in callbacks):
@@ -206,7 +210,7 @@ def _withheld_state(trainer: Any, loader: object) -> Mapping[str, Any] | None:
 # ---- Accelerate, and the Hugging Face Trainer ----
 
 
-def before_rebuild(loader: HasOptions) -> None:
+def before_rebuild(loader: NamedDataLoader[Any]) -> None:
     """If Accelerate is copying a loader's arguments into a stock one, refuse to lose any."""
     if lost := lost_in_rebuild(loader):
         ours = {
@@ -220,20 +224,20 @@ def before_rebuild(loader: HasOptions) -> None:
                     f"{', '.join(lost)}. Call namedloader.integrations.{call} instead. With "
                     "a Trainer, list namedloader.integrations.TrainerMixin first among its bases."
                 )
-    elif loader._run_options().budget is not None:
+    elif loader._loader_options.budget is not None:
         preparing = _locals_within("accelerate.accelerator", "prepare_data_loader")
         if preparing is not None:
             evaluating = _locals_within("transformers.trainer", "evaluate", "predict")
             gather_exactly(preparing["self"], evaluating and evaluating["self"])
 
 
-def _require_gatherable(loader: object, settings: Settings) -> None:
-    if settings.ranks.world_size > 1 and (settings.divides or settings.options.budget):
+def _require_gatherable(loader: object, plan: Plan) -> None:
+    if plan.ordering.ranks.world_size > 1 and (plan.ordering.divides or plan.batching.sizing):
         evaluating = _locals_within("transformers.trainer", "evaluation_loop")
         if evaluating is None or evaluating["dataloader"] is not loader:
             return
-        is_shared = any(isinstance(s, DistributedSampler) for s in layers_of(settings.sampler))
-        if settings.divides or (is_shared and not evaluating["prediction_loss_only"]):
+        is_shared = any(isinstance(s, DistributedSampler) for s in layers_of(plan.ordering.sampler))
+        if plan.ordering.divides or (is_shared and not evaluating["prediction_loss_only"]):
             raise ValueError(
                 "the Trainer cannot gather this loader's batches, which may differ in size "
                 "between the ranks, or be filler. Divide it with ranks='auto', and list "

@@ -10,9 +10,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..collate.collator import DEFAULTS, collator_behind
-from ..data.corpus import corpus_of
 from ..inspection import length_of
 from ..loader import NamedDataLoader
+from ..sources.lane import corpus_of
 from ..wrappers import layers_of
 from .accelerate import (
     batches_after,
@@ -117,7 +117,7 @@ def _loader(trainer: TrainerMixin, make: Callable[[], Any], options: dict[str, A
     is_ours = isinstance(getattr(loader, "base_dataloader", loader), NamedDataLoader)
     loader = upgrade(loader, **({} if is_ours else options))
     is_bare = not is_prepared(loader) and isinstance(loader, NamedDataLoader)
-    return prepare(accelerator, loader) if is_bare and loader._run_settings().divides else loader
+    return prepare(accelerator, loader) if is_bare and loader._loader_plan().divides else loader
 
 
 def _collation(collator: object) -> dict[str, Any]:
@@ -148,9 +148,9 @@ def _prepared(
 
 def _can_be_dealt(loader: NamedDataLoader[Any]) -> bool:
     """Whether every rank has the whole epoch. The Trainer has a sampler that divides it too."""
-    settings = loader._run_settings()
-    is_share = any(hasattr(sampler, "rank") for sampler in layers_of(settings.sampler))
-    return not (is_share or settings.recipe.divides_itself)
+    plan = loader._loader_plan()
+    is_share = any(hasattr(sampler, "rank") for sampler in layers_of(plan.ordering.sampler))
+    return not (is_share or plan.source.divides_itself)
 
 
 def _defaults(args: Any, options: dict[str, Any]) -> dict[str, Any]:

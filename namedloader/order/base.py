@@ -1,54 +1,87 @@
-"""The contract of an order."""
+"""The contract of a schedule, which says which task is next, and the options that it needs."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch.utils.data import DistributedSampler
+import torch
+from torch.utils.data import BatchSampler, DistributedSampler
 
+from ..batching.reader import Batching
+from ..collate.context import Warn
 from ..inspection import length_of
+from ..ranks import Ranks, RanksOption, Uneven, resolved
 from ..resume.accessors import Readings, Role, SettableEpoch, StateAccessors, generator_accessor
 from ..resume.generators import SavedGlobalRng, derived
 from ..resume.lanes import Lanes
-from ..resume.position import (
-    BatchSizes,
-    EpochSeeds,
-    Position,
-    Resumption,
-    SourcePosition,
-    Task,
-)
+from ..resume.position import BatchSizes, EpochSeeds, Position, Resumption, SourcePosition, Task
 from ..resume.stored import key_of_rank
-from ..settings import Settings
+from ..sources.kinds import Source
 from ..state.fingerprint import Fingerprint
 from ..wrappers import layers_of
 
+if TYPE_CHECKING:  # A build of torch may have no torch.distributed.
+    from torch.distributed import ProcessGroup
 
-class Order:
-    """Decides which samples make each batch of one epoch.
 
-    Making one costs nothing. It gives tasks once `begin` or `restore` has been called.
+@dataclass(frozen=True)
+class Ordering:
+    """What decides an epoch's order, and how the ranks divide that order."""
 
-    :param warn: takes a key under which the warning is shown once, and its text.
+    kind: type[Schedule]
+    sampler: Iterable[Any]
+    generator: torch.Generator | None
+    seed: int | None  # Of the batches' random numbers.
+    order_seed: int | None  # Threads cannot seed their batches, but all ranks still need one order.
+    first_task: int  # Each epoch leaves out the tasks before this one.
+    copies: int  # How many copies of the dataset there are.
+    runs_ahead: bool  # Whether tasks are made before the loop asks for their batches.
+
+    ranks_option: RanksOption  # What `ranks=` was given.
+    ranks: Ranks  # The ranks that `ranks=` names, or without that option all ranks.
+    group: ProcessGroup | None  # Of the ranks that `ranks=` names.
+    share: Ranks  # Like `ranks`, but without `ranks=` each rank has the whole of a corpus.
+    uneven: Uneven
+    is_dealt: bool  # Whether the loader, and not the dataset, gives each rank its batches.
+    agrees_each_step: bool  # Whether the ranks must tell each other when their data ends.
+    may_leave_out_batch: bool  # Whether the ranks stay in step if one of them loses a batch.
+
+    @property
+    def divides(self) -> bool:
+        return self.ranks_option is not None
+
+    def has_stale_ranks(self) -> bool:
+        return self.divides and resolved(self.ranks_option) != (self.ranks, self.group)
+
+    def seed_of(self, epoch: int) -> int | None:
+        """Return the seed from which the seeds of this epoch's batches are derived."""
+        # Where the loader deals the batches out, their numbers tell the ranks' batches apart.
+        rank = 0 if self.is_dealt else self.ranks.rank
+        return None if self.seed is None else derived(self.seed, epoch, rank)
+
+
+@dataclass(eq=False)
+class Schedule:
+    """Decides the tasks of one epoch.
+
+    Making a schedule costs nothing. It gives tasks once `begin` or `restore` has been called.
     """
 
-    batch_sizes: BatchSizes = ()
-    # Where the ranks may fail to agree on the order: a digest of their first step, once drawn.
-    first_step_crc: int | None = None
-    may_differ_between_ranks = False
-    DISAGREEMENT = (
-        "the sampler gives ranks 0 and {} different orders, so their shares would overlap. With "
-        "ranks=, it must give the whole epoch, and the same one on every rank: seed its generator "
-        "alike, and call set_epoch everywhere."
-    )
+    _ordering: Ordering
+    _source: Source
+    _batching: Batching
+    _saved_rng: SavedGlobalRng
+    _warn: Warn
 
-    def __init__(
-        self, settings: Settings, saved_rng: SavedGlobalRng, warn: Callable[[str, str], None]
-    ) -> None:
-        self._settings, self._saved_rng, self._warn = settings, saved_rng, warn
+    batch_sizes: BatchSizes = field(default=(), init=False)
+    # If the ranks might not agree on the order: the error for that, and a digest of the first step.
+    disagreement: str | None = field(default=None, init=False)
+    first_step_crc: int | None = field(default=None, init=False)
 
     def begin(self, position: Position) -> None:
         """Begin an epoch that follows the last one in this process."""
@@ -59,73 +92,70 @@ class Order:
         raise NotImplementedError
 
     def open(self) -> None:
-        """Called at the moment at which stock calls `iter()` on its sampler."""
+        """This is called at the moment at which stock calls `iter()` on its sampler."""
 
-    def lanes(self, position: Position, seeds: EpochSeeds) -> Lanes | None:
-        """Called once the seeds are drawn. A corpus returns this rank's lanes."""
+    def lanes(
+        self, position: Position, seeds: EpochSeeds, found: Callable[[Lanes], Lanes]
+    ) -> Lanes | None:
+        """Return this rank's lanes, if there are any. This is called once the seeds are drawn.
+
+        :param found: completes lanes that were loaded without this rank's positions.
+        """
         return None
 
     def next_task(self) -> Task | None:
         raise NotImplementedError
 
-    def skip(self, steps: int) -> None:
-        """Pass over this many tasks."""
-        deque(itertools.islice(iter(self.next_task, None), steps), maxlen=0)
+    def skip(self, tasks: int) -> None:
+        deque(itertools.islice(iter(self.next_task, None), tasks), maxlen=0)
 
     def snapshot(self) -> SourcePosition:
-        """The position after the last task."""
+        """Return the position after the last task."""
         raise NotImplementedError
 
     def rewind(self, snapshot: SourcePosition) -> None:
-        """Go back, since an exception has struck within `next_task`."""
+        """Go back to a snapshot, because an exception has struck within `next_task`."""
         raise NotImplementedError
 
     def fingerprint(self) -> Fingerprint:
-        options, layers = self._settings.options, layers_of(self._settings.sampler)
-        sizes = [getattr(layer, "batch_size", None) for layer in layers]
+        layers, sizing = layers_of(self._ordering.sampler), self._batching.sizing
+        sizes = [self._batching.batch_size, *(getattr(each, "batch_size", None) for each in layers)]
         shares = [s.num_replicas for s in layers if isinstance(s, DistributedSampler)]
-        total = None if options.budget is None else options.budget.total
-        sizing = self._settings.recipe.sizing
         always: dict[str, object] = {
             "batch_size": next((size for size in sizes if type(size) is int), None),
-            "drop_last": bool(self._settings.recipe.drop_last),
-            # A key of their own would not do for the options: older states lack it, and so pass.
-            "budget": (sizing and sizing.signature) or total,
-            "seed": options.seed,
+            "drop_last": bool(self._batching.drop_last),
+            "budget": sizing and (sizing.signature or sizing.total),
+            "seed": self._ordering.seed,
         }
         within: dict[str, object] = {"replicas": int(shares[0]) if shares else 1}
-        return Fingerprint(always, within, key_of_rank(self._settings.ranks.rank))
+        return Fingerprint(always, within, key_of_rank(self._ordering.share.rank))
 
     def length(self, stock_length: Callable[[], int]) -> int:
-        """What `len(loader)` gives."""
+        """Return what `len(loader)` gives."""
         return stock_length()
 
     def count_left(self, position: Position) -> int | None:
-        """How many batches of the position's epoch are still to come, if that is known."""
+        """Return how many batches of the position's epoch are still to come, if that is known."""
         return None
 
     # ---- workers ----
 
-    @property
-    def _workers(self) -> range:
-        """Under `num_workers="auto"` they may change within the epoch."""
-        return range(self._settings.num_workers or 1)
-
-    def workers_for(self, task: Task) -> Sequence[int]:
-        """Those that could make the batch. The first is the one that stock would choose."""
-        turn = task.number % len(self._workers)
-        return [*self._workers[turn:], *self._workers[:turn]]
+    def workers_for(self, task: Task, count: int) -> Sequence[int]:
+        """Return the workers that could make the batch. The first is the one that stock chooses."""
+        turn = task.number % count
+        return [*range(turn, count), *range(turn)]
 
     def retire(self, worker: int) -> bool:
-        """A worker's stream has ended, or the worker has died. Say whether to go on without it."""
+        """Hear that a worker's stream has ended or that it has died. Say whether to do without
+        it."""
         return False
 
     def note_end(self, task: Task, worker: int) -> bool:
-        """A task has been answered with the end of a stream. Say whether to go on."""
+        """Hear that a task was answered with the end of a stream or lane. Say whether to go on."""
         return self.retire(worker)
 
     def seed_for_new_workers(self, position: Position) -> int:
-        """Workers that take over should not repeat the augmentation of those before them."""
+        """Workers that take over should not repeat the augmentation of the workers before them."""
         return derived(position.seeds.base_seed, position.seeds.epoch, position.order.taken) >> 1
 
     # ---- what decides the order, besides the position ----
@@ -133,36 +163,75 @@ class Order:
     @functools.cached_property
     def accessors(self) -> StateAccessors:
         accessors = self._found_accessors()
-        if self._settings.generator is not None:
-            accessors["generator"] = generator_accessor(self._settings.generator, Role.GIVEN)
+        if self._ordering.generator is not None:
+            accessors["generator"] = generator_accessor(self._ordering.generator, Role.GIVEN)
         return accessors
 
     def _found_accessors(self) -> StateAccessors:
-        raise NotImplementedError
+        return StateAccessors()
 
     def readings(self, position: SourcePosition) -> Readings:
-        """The present values of all that a state must hold to go on from here."""
+        """Return the present values of all that a state must hold to go on from here."""
         names = self.accessors.named(Role.GLOBAL, Role.GIVEN, Role.EPOCH)
         with self._saved_rng.in_use():
             return self.accessors.read([*names, *position.carried])
 
     def sampler_epochs(self, position: SourcePosition) -> Readings:
-        """What the program has given to `set_epoch`. An epoch that iterating changes is not it."""
+        """Return what the program has given to `set_epoch`, but no epoch that iterating changes."""
         names = [name for name, each in self.accessors.items() if isinstance(each, SettableEpoch)]
         return self.accessors.read(name for name in names if name not in position.carried)
 
 
-class IndexOrder(Order):
-    """An order over a map-style dataset, whose tasks hold indices."""
+class Step(NamedTuple):
+    """What one rank needs to know of a step."""
+
+    batches: int  # There are fewer batches than ranks only at the epoch's end.
+    task: Task | None  # This rank's task if it has one, and otherwise the step's first.
+
+
+class IndexedSchedule(Schedule):
+    """A schedule over a map-style dataset, whose tasks hold indices."""
+
+    order_name = "sampler"  # What the fingerprint calls the order.
+
+    def next_step(self, ranks: Ranks) -> Step:
+        """Pass over one task for each rank."""
+        raise NotImplementedError
 
     def fingerprint(self) -> Fingerprint:
         always, within, key, _ = super().fingerprint()
-        length = length_of(self._settings.recipe.dataset)
-        dataset = {"kind": "map-style", "length": length}
-        return Fingerprint(
-            dataset | always, {"order": "sampler", "is_divided": False} | within, key
-        )
+        dataset = {"kind": "map-style", "length": length_of(self._source.dataset)}
+        order = {"order": self.order_name, "is_divided": self._ordering.divides}
+        return Fingerprint(dataset | always, order | within, key)
 
     def count_left(self, position: Position) -> int | None:
-        length = length_of(self._settings.sampler)
-        return None if length is None else length - position.order.taken - len(position.ahead)
+        sampler, batches = self._ordering.sampler, plain_batching(self._ordering.sampler)
+        if (length := length_of(sampler)) is None:
+            return None
+        if batches is None or not position.batch_sizes:
+            return length - position.order.taken - len(position.ahead)
+        items = len(batches.sampler) - items_before(position.order.taken, position.batch_sizes)  # type: ignore[arg-type]
+        return batches_in(items, batches.batch_size, batches.drop_last)
+
+    def _plan_batch_sizes(self, position: Position) -> None:
+        """Under `ranks=`, give the coming batches the present size, whatever the earlier ones
+        had."""
+        batches, taken = plain_batching(self._ordering.sampler), position.order.taken
+        if batches is not None and self._ordering.divides:
+            earlier = tuple(each for each in position.batch_sizes if each[0] < taken)
+            is_same = earlier and earlier[-1][1] == batches.batch_size
+            self.batch_sizes = earlier if is_same else (*earlier, (taken, batches.batch_size))
+
+
+def plain_batching(sampler: object) -> BatchSampler | None:
+    return sampler if type(sampler) is BatchSampler else None
+
+
+def batches_in(items: int, size: int, drop_last: bool) -> int:
+    return items // size if drop_last else -(-items // size)
+
+
+def items_before(number: int, sizes: BatchSizes) -> int:
+    """Return how many indices the batches before this one hold."""
+    ends = [*(first for first, _ in sizes[1:]), number]
+    return sum((end - first) * size for (first, size), end in zip(sizes, ends, strict=True))

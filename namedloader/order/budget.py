@@ -13,9 +13,9 @@ import torch
 from torch.utils import data
 
 from ..collate.budget import Budget, Sizing, dims_of, spelled
-from ..collate.collator import NamedCollate, collator_behind
+from ..collate.collator import NamedCollate
 from ..collate.grouping import Groups, crc_of, shuffled
-from ..ranks import process_group
+from ..ranks import Ranks, process_group
 from ..resume.accessors import undisturbed
 from ..tensor.arrays import Array
 from ..wrappers import detached_sampler, layers_of
@@ -35,6 +35,7 @@ class BudgetBatches(data.BatchSampler):
     that. So it is the loader that gives this one its budget, through `bind`.
     """
 
+    sizing: Sizing | None = None  # This is None until `bind` has been called.
     _is_dealt = False  # By `ranks=`, whose batches must not depend on the number of ranks.
     # Whether samples beyond the budget are added to the first batches, for the reader to skip.
     may_skip = False
@@ -51,12 +52,7 @@ class BudgetBatches(data.BatchSampler):
         self, budget: Budget, collator: NamedCollate | None, dataset: object, is_dealt: bool
     ) -> None:
         self._is_dealt, self._sizes = is_dealt, _checked_sizes(budget, dataset)
-        self._sizing = Sizing(budget, collator, self._sizes)
-
-    @property
-    def sizing(self) -> Sizing | None:
-        """None until it has been bound."""
-        return vars(self).get("_sizing")
+        self.sizing = self._sizing = Sizing(budget, collator, self._sizes)
 
     def __len__(self) -> int:
         sampler = self.sampler
@@ -131,7 +127,7 @@ class BudgetBatches(data.BatchSampler):
         if isinstance(sampler, data.DistributedSampler) and count:
             # Only when every sample is alone in its batch must some be repeated to make up a round.
             numbers += [numbers[i % count] for i in range(-count % ranks)]
-            numbers = numbers[sampler.rank :: ranks]
+            numbers = [numbers[at] for at in Ranks(sampler.rank, ranks).of(len(numbers))]
         return Groups(indices[order], bounds), numbers, skipped
 
     def _padded(self, indices: Array) -> Array:
@@ -189,27 +185,3 @@ _PICKING = (data.RandomSampler, data.WeightedRandomSampler)
 def budget_batches_in(batch_sampler: object) -> BudgetBatches | None:
     """A framework may have wrapped it."""
     return next((s for s in layers_of(batch_sampler) if isinstance(s, BudgetBatches)), None)
-
-
-def allow_skipping(batch_sampler: object) -> None:
-    if (ours := budget_batches_in(batch_sampler)) is not None:
-        ours.may_skip = True
-
-
-def batch_by_size(
-    loader: data.DataLoader[Any], budget: Budget, batch_sampler: object, is_dealt: bool
-) -> None:
-    """Put the budget in the place of a new loader's `batch_size`."""
-    ours = budget_batches_in(batch_sampler)
-    is_foreign = batch_sampler is not None and ours is None
-    if loader.batch_size not in (1, None) or loader.drop_last or is_foreign:
-        raise ValueError("budget= takes the place of batch_size, batch_sampler and drop_last.")
-    if isinstance(loader.dataset, data.IterableDataset):
-        if budget.sizes is not None:
-            raise ValueError("a stream is measured as it is read. Drop Budget's sizes=.")
-        vars(loader).update(batch_size=None, batch_sampler=None)
-        return
-    if ours is None:
-        ours = BudgetBatches(loader.sampler)
-        vars(loader).update(batch_size=None, batch_sampler=ours)
-    ours.bind(budget, collator_behind(loader.collate_fn), loader.dataset, is_dealt)

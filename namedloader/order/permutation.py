@@ -5,12 +5,11 @@ from __future__ import annotations
 import numpy as np
 from torch.utils import data
 
-from ..resume.accessors import StateAccessors
+from ..ranks import Ranks
 from ..resume.generators import derived
 from ..resume.position import Position, Resumption, SourcePosition, Task
-from .base import IndexOrder
+from .base import IndexedSchedule, Step, batches_in, items_before, plain_batching
 from .feistel import Feistel, Words
-from .share import RankShare, Step, batches_in, items_before, plain_batching
 
 # NumPy's cost for each call is then small beside that for each index.
 _BLOCK_INDICES = 8192
@@ -30,32 +29,32 @@ def is_plain(sampler: object) -> bool:
     return type(inner) is data.SequentialSampler
 
 
-class PermutationOrder(RankShare, IndexOrder):
+class PermutationSchedule(IndexedSchedule):
     """Works out any batch from its number, so a rank pays for its own batches alone."""
 
     @property
     def _is_shuffled(self) -> bool:
-        return type(_inner(self._settings.sampler)) is data.RandomSampler
+        return type(_inner(self._ordering.sampler)) is data.RandomSampler
 
     @property
-    def _kind(self) -> str:  # type: ignore[override]
+    def order_name(self) -> str:  # type: ignore[override]
         return "shuffled" if self._is_shuffled else "sequential"
 
     def begin(self, position: Position) -> None:
-        settings, epoch = self._settings, position.seeds.epoch
+        ordering, epoch = self._ordering, position.seeds.epoch
         self._taken = position.order.taken if position.phase == "during" else 0
         self._plan_batch_sizes(position._replace(order=SourcePosition(self._taken)))
-        batching = plain_batching(settings.sampler)
+        batching = plain_batching(ordering.sampler)
         self._size = 1 if batching is None else batching.batch_size
-        self._length = len(_inner(settings.sampler))  # type: ignore[arg-type]
+        self._length = len(_inner(ordering.sampler))  # type: ignore[arg-type]
         # Batch k begins at index k * size + offset. The offset is 0 unless the size has changed.
         done = items_before(self._taken, self.batch_sizes or ((0, 1),))
         self._offset = done - self._taken * self._size
         drops_last = batching is not None and batching.drop_last
         self._end = self._taken + max(batches_in(self._length - done, self._size, drops_last), 0)
-        seed = derived(settings.order_seed, epoch, "order")
+        seed = derived(ordering.order_seed, epoch, "order")
         self._feistel = Feistel(self._length, seed) if self._is_shuffled else None
-        self._batch_seed = settings.seed_of(epoch)
+        self._batch_seed = ordering.seed_of(epoch)
         self._block: dict[int, list[int]] = {}  # The indices of the coming batches, by number.
 
     def restore(self, resumption: Resumption) -> None:
@@ -67,11 +66,11 @@ class PermutationOrder(RankShare, IndexOrder):
     def rewind(self, snapshot: SourcePosition) -> None:
         self._taken = snapshot.taken
 
-    def skip(self, steps: int) -> None:
-        self._taken = min(self._taken + steps * self._settings.ranks.world_size, self._end)
+    def skip(self, tasks: int) -> None:
+        self._taken = min(self._taken + tasks, self._end)
 
-    def _next_step(self) -> Step:
-        rank, world_size = self._settings.ranks
+    def next_step(self, ranks: Ranks) -> Step:
+        rank, world_size = ranks
         count = min(self._end - self._taken, world_size)
         if not count:
             return Step(0, None)
@@ -84,13 +83,10 @@ class PermutationOrder(RankShare, IndexOrder):
         return Step(count, Task(number, indices if self.batch_sizes else indices[0], seed))
 
     def _block_from(self, first: int) -> dict[int, list[int]]:
-        size, world_size = self._size, self._settings.ranks.world_size
+        size, world_size = self._size, self._ordering.ranks.world_size
         numbers = range(first, self._end, world_size)[: max(_BLOCK_INDICES // size, 1)]
         starts = np.array([number * size + self._offset for number in numbers], np.uint64)
         table = np.add.outer(starts, np.arange(min(size, self._length), dtype=np.uint64))
         positions: Words = table[table < self._length]  # The epoch's last batch may be short.
         indices = (positions if self._feistel is None else self._feistel.at(positions)).tolist()
         return {number: indices[i * size : (i + 1) * size] for i, number in enumerate(numbers)}
-
-    def _found_accessors(self) -> StateAccessors:
-        return StateAccessors()

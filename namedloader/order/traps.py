@@ -8,8 +8,8 @@ from torch.utils import data
 
 from ..inspection import attributes_of
 from ..resume.position import Position
-from ..settings import Settings
 from ..wrappers import layers_of
+from .base import Ordering
 from .budget import BudgetBatches
 
 # A layer of any other type may deal the batches out among the ranks.
@@ -17,14 +17,14 @@ _BATCHING = (data.BatchSampler, BudgetBatches)
 
 
 def warn_of_traps(
-    settings: Settings,
+    ordering: Ordering,
     position: Position,
     before: Position | None,
     warn: Callable[[str, str], None],
 ) -> None:
     """`position` is after an epoch's first batch, and `before` where the epoch before was left."""
-    *outer, sampler = layers_of(settings.sampler)
-    if settings.divides or not all(type(layer) in _BATCHING for layer in outer):
+    *outer, sampler = layers_of(ordering.sampler)
+    if ordering.divides or not all(type(layer) in _BATCHING for layer in outer):
         return
     held = attributes_of(sampler)
     is_shuffled = type(sampler) is data.DistributedSampler and held["shuffle"]
@@ -39,11 +39,11 @@ def warn_of_traps(
             "and ranks='auto'.",
         )
     is_random = type(sampler) in (data.RandomSampler, data.WeightedRandomSampler)
-    is_seeded = settings.options.seed is not None and held.get("generator") is None
-    if is_random and is_seeded and settings.ranks.world_size > 1:
+    is_seeded = ordering.seed is not None and held.get("generator") is None
+    if is_random and is_seeded and ordering.ranks.world_size > 1:
         warn(
             "same indices",
-            f"with one seed=, each of the {settings.ranks.world_size} ranks gets the same indices. "
+            f"with one seed=, each of the {ordering.ranks.world_size} ranks gets the same indices. "
             "Pass ranks='auto' to divide them, or ranks=(0, 1) if each rank has data of its own.",
         )
 

@@ -11,11 +11,12 @@ from time import perf_counter_ns
 import numpy as np
 import torch
 
+from ..batching.reader import Batching
 from ..inspection import Generator, is_generator
 from ..resume.accessors import generator_accessor
+from ..sources.kinds import Source
 from ..wrappers import with_members
 from .duplicates import DRAWN, TRANSFORM, Fingerprints, Watch
-from .recipe import Recipe
 from .search import reachable
 from .transforms import generators_of, transforms_among
 
@@ -25,9 +26,9 @@ _LEAST_NS_PER_WORD = 2  # No generator is faster.
 _MOST_WORDS = 1 << 26
 
 
-def own_generators(recipe: Recipe) -> dict[str, Generator]:
+def own_generators(source: Source, batching: Batching) -> dict[str, Generator]:
     """By path. Under a seed, those of the transforms that the loader seeds are left out."""
-    roots = [*with_members("dataset", recipe.dataset, _ALIKE_MEMBERS), *recipe.functions]
+    roots = [*with_members("dataset", source.dataset, _ALIKE_MEMBERS), *batching.functions]
     found = list(reachable(roots, through_code=True))
     theirs = {
         id(generator): (TRANSFORM + path + step, generator)
@@ -35,22 +36,17 @@ def own_generators(recipe: Recipe) -> dict[str, Generator]:
         for step, generator in generators_of(transform)
     }
     found = [each for each in found if id(each[1]) not in theirs]
-    if not recipe.is_seeded or recipe.concurrent_reads:
+    if not batching.is_seeded or source.concurrent_reads:
         found += reversed(theirs.values())
     return {path: value for path, value in found if is_generator(value)}
-
-
-def needs_fixed_workers(recipe: Recipe) -> bool:
-    """Whether a seeded batch may yet depend on which worker makes it. A `worker_init_fn` may give
-    each a generator that this process never sees."""
-    return recipe.worker_init_fn is not None or bool(own_generators(recipe))
 
 
 class GeneratorWatch(Watch):
     """Not for a user's own stream, which may share a generator on purpose, to shuffle and shard."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._batches = recipe, 0
+    def __init__(self, source: Source, batching: Batching) -> None:
+        super().__init__(source, batching)
+        self._batches = 0
         self._watched: dict[str, Generator] = {}
         self._reported: set[str] = set()
         self._marks: dict[str, tuple[str, object]] = {}
@@ -59,7 +55,7 @@ class GeneratorWatch(Watch):
         # The loop may draw from the same generator, so only what a read does to it counts.
         self._batches += 1
         if self._batches <= 2:  # A dataset may make its generator as it is first read.
-            found = own_generators(self._recipe).items()
+            found = own_generators(self._source, self._batching).items()
             self._watched = {path: each for path, each in found if path not in self._reported}
         is_due = self._batches <= _WATCH_PERIOD or self._batches % _WATCH_PERIOD == 0
         watched = self._watched.items() if is_due else ()

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 
 import torch
 
+from ..batching.reader import Batching
+from ..sources.kinds import Source
 from ..tensor.arrays import ADDRESS_SPACE
 from ..tensor.containers import leaves
 from ..tensor.pickling import detached_data
@@ -27,6 +29,9 @@ class Watch:
 
     is_done = False
 
+    def __init__(self, source: Source, batching: Batching) -> None:
+        self._source, self._batching = source, batching
+
     def before(self) -> None:
         """A batch is about to be made."""
 
@@ -37,7 +42,7 @@ class Watch:
 class StreamWatch(Watch):
     """Compares the first samples of a stream."""
 
-    def __init__(self) -> None:
+    def __init__(self, source: Source, batching: Batching) -> None:
         self._seen: list[int | None] = []
 
     def after(self, samples: Sequence[object], has_ended: bool) -> Fingerprints | None:

@@ -7,44 +7,22 @@ from time import perf_counter
 
 import numpy as np
 import torch
-from torch.utils.data import IterDataPipe, get_worker_info, graph_settings
+from torch.utils.data import IterDataPipe, graph_settings
 
+from ..batching.reader import Inspector
 from ..collate.collator import collate_for_loader, specs_of
 from ..collate.context import Allocator, CollateContext, Destination
 from ..collate.index import FILLER, index_array, lists_samples, with_index
 from ..collate.transformed import transformed
 from ..errors import add_note
-from ..inspection import is_stateful
 from ..resume.generators import SavedGlobalRng
-from ..resume.own_state import own_state
-from ..resume.position import SourcePosition, Task
-from .concurrent import ConcurrentReader
-from .lanes import LaneReader
-from .packed_stream import PackedStreamReader
-from .reader import UNSEEDED, Coming, Host, Inspector, Read, Reader
-from .recipe import Recipe
-from .records import Delivery, Start
-from .rows import RowReader, position_with
+from ..resume.position import Start, Task
+from ..sources.host import UNSEEDED, Coming, Host
+from ..sources.samples import Read
+from ..workers.pool import Recipe
+from .records import Delivery
 from .status import COLLATING, PLACE, TASK, WorkerStatus, shown
-from .stream import StreamReader
 from .transforms import TransformSeeder
-
-
-def reader_for(recipe: Recipe, host: Host) -> Reader:
-    if recipe.concurrent_reads:
-        return ConcurrentReader(recipe, host)
-    if recipe.corpus is not None:
-        return LaneReader(recipe, host)
-    if recipe.packing is not None:
-        return PackedStreamReader(recipe, host)
-    return (StreamReader if recipe.is_stream else RowReader)(recipe, host)
-
-
-def present_position(recipe: Recipe) -> SourcePosition | None:
-    """Of a dataset that is read in this process. None unless it can be asked at any moment."""
-    if recipe.is_stream or not is_stateful(recipe.dataset):
-        return None
-    return position_with(own_state(1, source=recipe.dataset), 1)
 
 
 class Fetcher:
@@ -59,7 +37,9 @@ class Fetcher:
         saved_rng: SavedGlobalRng | None = None,
         coming: Coming = tuple,
     ) -> None:
-        self._recipe, self._worker, self._status = recipe, worker, status
+        source, batching = recipe.source, recipe.batching
+        self._dataset, self._batching = source.dataset, batching
+        self._worker, self._status = worker, status
         is_private = allocate is not None
         self._warned: set[str] = set()
         self._warnings: dict[str, str] = {}
@@ -67,17 +47,22 @@ class Fetcher:
         self.warn = functools.partial(_warn, self._warned, self._warnings)
         destination = Destination.OUR_WORKER if is_private else Destination.OUR_LOADER
         # A transform may keep a batch to mix it with the next, and shared memory is reused.
-        allocate = allocate if recipe.batch_transform is None else None
+        allocate = allocate if batching.batch_transform is None else None
         self._context = CollateContext(destination, self.warn, allocate)
         saved_rng = SavedGlobalRng() if saved_rng is None else saved_rng
-        self._transforms = TransformSeeder(recipe.dataset_to_seed, recipe.functions)
-        host = Host(status, self._context, is_private, saved_rng, coming, self._transforms)
-        self._reader = reader_for(recipe, host)
-        info = get_worker_info() if is_private else None
-        has_peers = info is not None and info.num_workers > 1
-        is_ours_to_seed = not recipe.is_stream or recipe.corpus is not None
-        may_repeat = is_ours_to_seed and (is_private or recipe.is_seeded)
-        self._watch = self._reader.watch() if has_peers or may_repeat else None
+        self._transforms = TransformSeeder(source.dataset_to_seed, batching.functions)
+        host = Host(
+            status,
+            self._context,
+            is_private,
+            batching.is_seeded,
+            saved_rng,
+            coming,
+            self._transforms,
+        )
+        self._reader, self._timer = batching.reader(source, batching, host), host.timer
+        may_repeat = is_private or batching.is_seeded
+        self._watch = recipe.watch(source, batching) if recipe.watch and may_repeat else None
 
     def begin(self, start: Start) -> Delivery:
         """Return the report, which the caller must pass on if the start wants one."""
@@ -85,6 +70,7 @@ class Fetcher:
         self._warned.clear()
         self._transforms.forget()
         self._reader.restore(start)
+        self._timer.reset()
         report = Delivery(start.run, -1, self._worker, "report")
         return self._completed(report) if start.wants_report else report
 
@@ -109,8 +95,7 @@ class Fetcher:
 
     def _completed(self, delivery: Delivery) -> Delivery:
         position = self._reader.snapshot()
-        if self._recipe.corpus is not None:
-            delivery.lane = self._reader.lane_report()
+        delivery.lane = self._reader.lane_report()
         if position is not None:
             delivery.changes, self._reported = position.changes_since(self._reported), position
         if self._warnings:
@@ -123,7 +108,7 @@ class Fetcher:
             self._warnings.clear()
 
     def _make(self, task: Task, delivery: Delivery) -> Read | None:
-        began = perf_counter()
+        began, timer = perf_counter(), self._timer
         try:
             read = self._reader.read(task)
         except Exception as error:
@@ -133,43 +118,45 @@ class Fetcher:
             delivery.outcome = "end"
             return None
         self._status[PLACE] = COLLATING
-        if isinstance(self._recipe.collate_fn, Inspector):
-            delivery.batch, read.skipped, read.error = self._recipe.collate_fn(read), None, None
+        if isinstance(self._batching.collate_fn, Inspector):
+            delivery.batch, read.skipped, read.error = self._batching.collate_fn(read), None, None
         elif read.error is None:
             self._collate(task, read, delivery)
         delivery.is_filler = task.is_filler or delivery.outcome == "nothing"
-        if delivery.outcome == "nothing" and self._recipe.fills:
+        if delivery.outcome == "nothing" and self._batching.fills:
             self._fill(task, delivery)
         if read.error is not None:
             delivery.fail(read.error)
             if isinstance(read.error, StopIteration):
                 self.warn("StopIteration", _early_end(read.error))
-        delivery.slowest, delivery.skipped = read.slowest, None if task.is_filler else read.skipped
-        delivery.read_seconds = read.seconds or read_at - began
+        delivery.slowest, delivery.skipped = timer.slowest, None if task.is_filler else read.skipped
+        delivery.read_seconds = timer.call_seconds or read_at - began
+        timer.slowest, timer.call_seconds = None, 0.0
         delivery.collate_seconds = perf_counter() - read_at
         return read
 
     def _collate(self, task: Task, read: Read, delivery: Delivery) -> None:
-        recipe, context = self._recipe, self._context
+        batching, context = self._batching, self._context
         while not (read.skipped and not read.indices):
-            samples = read.samples if recipe.is_batched else read.samples[0]
-            failed = context.failed_checks = {} if recipe.may_skip else None
+            samples = read.samples if batching.is_batched else read.samples[0]
+            failed = context.failed_checks = {} if batching.max_skipped else None
             try:
-                if recipe.collator is None:
-                    delivery.batch = recipe.collate_fn(samples)
+                if batching.collator is None:
+                    delivery.batch = batching.collate_fn(samples)
                 else:
                     context.indices = self._reader.dataset_indices(read)
-                    delivery.batch = collate_for_loader(recipe.collator, samples, context)
+                    delivery.batch = collate_for_loader(batching.collator, samples, context)
                 self._reader.check_batch(read, delivery.batch)
-                if recipe.index_key is not None and not failed:
-                    delivery.batch = self._indexed(delivery.batch, recipe.index_key, task, read)
-                if (transform := recipe.batch_transform) is not None and not failed:
-                    delivery.batch = transformed(delivery.batch, transform, recipe.kept_key)
+                if batching.index_key is not None and not failed:
+                    delivery.batch = self._indexed(delivery.batch, batching.index_key, task, read)
+                if (transform := batching.batch_transform) is not None and not failed:
+                    delivery.batch = transformed(delivery.batch, transform, batching.kept_key)
             except Exception as error:
                 if not failed:  # Otherwise a sample that is about to be left out may be to blame.
                     if task.indices is not None and vars(error).get("index") is None:
                         add_note(error, f"The sampler had asked for {shown(task.indices)}.")
                     read.error = error
+            context.indices = None  # They may refer to the source, which refers to the context.
             if not failed:
                 return
             delivery.batch = None
@@ -177,15 +164,15 @@ class Fetcher:
         delivery.outcome = "nothing"
 
     def _indexed(self, batch: object, key: str, task: Task, read: Read) -> object:
-        recipe = self._recipe
+        batching = self._batching
         if task.is_filler:
-            shape = (len(read.indices),) if recipe.is_batched else ()
+            shape = (len(read.indices),) if batching.is_batched else ()
             array = np.full(shape, FILLER, np.int64)
         else:
-            array = index_array(read.indices, recipe.dataset)
-            array = array if recipe.is_batched else array.reshape(array.shape[1:])
-        is_as_list = recipe.collator is not None and specs_of(recipe.collator).as_list is True
-        is_listed = recipe.is_batched and (is_as_list or lists_samples(batch, read.samples))
+            array = index_array(read.indices, self._dataset)
+            array = array if batching.is_batched else array.reshape(array.shape[1:])
+        is_as_list = batching.collator is not None and specs_of(batching.collator).as_list is True
+        is_listed = batching.is_batched and (is_as_list or lists_samples(batch, read.samples))
         return with_index(batch, key, array, self._context, is_listed)
 
     def _fill(self, task: Task, delivery: Delivery) -> None:

@@ -1,14 +1,16 @@
-"""What passes between the loop and a worker, besides a task."""
+"""A worker's answer to a task, and how that answer crosses to another process."""
 
 from __future__ import annotations
 
 import dataclasses
 import operator
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-from ..resume.lanes import LaneReport, Lanes
-from ..resume.position import Changes, SourcePosition
+from ..resume.lanes import LaneReport
+from ..resume.position import Changes
+from ..sources.samples import Skipped
+from ..sources.timing import Slow
 from ..transport.failures import SentFailure
 
 Outcome = Literal[
@@ -19,40 +21,6 @@ Outcome = Literal[
     "death",  # Of the worker.
     "report",  # The answer to a Start.
 ]
-Reason = Literal[
-    "epoch",  # The dataset is where the position says.
-    "resume",
-    "restart",  # The workers before these were stopped in mid-epoch.
-]
-
-
-class Start(NamedTuple):
-    """Tells a worker that an epoch begins, or goes on."""
-
-    run: int  # Deliveries carry it, so that those of an abandoned epoch can be told apart.
-    reason: Reason
-    position: SourcePosition  # Of this worker's copy of the dataset.
-    seed: int | None  # With `seed=`: this worker's own, for this epoch.
-    pipe_seed: int | None  # For a DataPipe: the same in all workers of all ranks.
-    epoch: int | None  # For the dataset's set_epoch, if this copy may not have heard of it.
-    wants_report: bool  # Whether to answer with the position before the first batch.
-    epoch_number: int = 0
-    abandons_earlier: bool = False  # Whether the tasks before it need no answer.
-    lanes: Lanes | None = None  # Of a corpus: those that this worker reads.
-
-
-class Slow(NamedTuple):
-    """A sample that took long to read."""
-
-    index: object  # type: ignore[assignment]
-    seconds: float
-
-
-class Skipped(NamedTuple):
-    """A sample that `max_skipped` left out, and why."""
-
-    index: object  # type: ignore[assignment]
-    exception: BaseException
 
 
 @dataclasses.dataclass(slots=True)

@@ -10,7 +10,7 @@ from .accessors import Readings, Role, accessors_of
 from .digests import Digest
 from .own_state import OwnState, StateSchedule, own_state
 from .position import EpochStartState, SourcePosition
-from .replay import Pass, Source, prepare, replay
+from .replay import Pass, Replayable, prepare, replay
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ T = TypeVar("T")
 _CHEAP_STATE_SECONDS = 0.002
 
 
-class SourceCursor(Generic[T]):
+class Recorder(Generic[T]):
     """One epoch of a source.
 
     :param warn: takes a key under which the warning is shown once, and its text.
@@ -27,7 +27,7 @@ class SourceCursor(Generic[T]):
 
     def __init__(
         self,
-        source: Source[T],
+        source: Replayable[T],
         position: SourcePosition,
         warn: Callable[[str, str], None],
         *,
@@ -120,9 +120,10 @@ class SourceCursor(Generic[T]):
         current, taken = self._pass, self.position.taken
         # A source that has ended may have reset its state already.
         is_new = taken > self.position.covered
-        if is_new and not (current.waiting or current.has_ended):
+        if is_new and not (current.waiting or current.cutter.is_exhausted):
             iterable = self._source.iterable
             state = self._schedule.state_if_due(taken, source=iterable, iterator=current.iterator)
+            state = current.cutter.completed(state) if isinstance(state, OwnState) else state
             if state is not None:
                 self.position = self.position.with_state(state)
 

@@ -1,39 +1,50 @@
-"""The position in a corpus: that of each lane, and the plan that all lanes follow."""
+"""The position in a corpus: the position of each lane, and the plan that all lanes follow.
+
+The names of these tuples' fields are keys of the stored state, so renaming one needs a migration.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-
-class Cursor(NamedTuple):
-    """A place in a source. `data/division.py` says what a spot is."""
-
-    lap: int = 0
-    spot: int = 0
+from .own_state import OwnState
 
 
-class FeedPosition(NamedTuple):
-    """The place of one source in one lane. Samples are counted in their shuffled order."""
+class Place(NamedTuple):
+    """A place in one source of a corpus. `sources/division.py` says what an offset in files is."""
 
-    start: Cursor = Cursor()  # Of the oldest window with a sample that is in no batch yet.
+    pass_number: int = 0
+    offset: int = 0
+
+
+# A dataset's own state from before each block of samples that a resume would read again.
+BlockStates = tuple[tuple[Place, OwnState], ...]
+
+
+class ShufflePosition(NamedTuple):
+    """The position of one source in one lane. Samples are counted in their shuffled order."""
+
+    start: Place = Place()  # Of the oldest shuffle window with a sample that is in no batch yet.
     first: int = 0  # The ordinal of that window's first sample.
-    drawn: int = 0
+    taken: int = 0  # How many samples the lane has taken.
     formed: int = 0  # How many samples have been in a window.
-    end: Cursor = Cursor()  # Of the latest window.
-    failed: tuple[Cursor, ...] = ()  # What has been left out since `start`.
+    end: Place = Place()  # Of the latest window.
+    failed: tuple[Place, ...] = ()  # What has been left out since `start`.
+    block_states: BlockStates = ()
 
 
 class LanePosition(NamedTuple):
-    """The place of one lane."""
+    """The position of one lane."""
 
-    turns: int = 0  # The tasks that it has answered.
+    turns: int = 0  # How many tasks the lane has answered.
     has_ended: bool = False
-    draws: int = 0  # From the mixture.
-    feeds: tuple[FeedPosition, ...] = ()  # One for each source, once the lane has begun.
-    # The samples that have been drawn and wait for a batch: their sources, and their ordinals.
+    taken: int = 0  # How many samples it has taken from all its sources.
+    sources: tuple[ShufflePosition, ...] = ()  # One for each source, once the lane has begun.
+    # The source and the ordinal of each sample that has been taken and waits for a batch.
     held_sources: tuple[int, ...] = ()
     held_ordinals: tuple[int, ...] = ()
-    progress: tuple[int, ...] = ()  # What the batcher has decided about those.
+    progress: tuple[int, ...] = ()  # What the batcher has decided about the held samples.
 
 
 class LaneReport(NamedTuple):
@@ -45,7 +56,7 @@ class LaneReport(NamedTuple):
     failed_files: tuple[tuple[str, int], ...]  # Each with its place among the skipped samples.
 
 
-class Plan(NamedTuple):
+class LanePlan(NamedTuple):
     """What is settled when an epoch begins, and holds on any hardware."""
 
     count: int  # type: ignore[assignment]
@@ -66,15 +77,17 @@ class Stage(NamedTuple):
 class Lanes(NamedTuple):
     """The lanes whose position is known here, and what a replay needs to find the others'."""
 
-    plan: Plan
+    plan: LanePlan
     stages: tuple[Stage, ...]
     positions: dict[int, LanePosition]
     failed_files: tuple[str, ...] = ()  # Each counts once, however many lanes share it.
+    # The keys that a sampler has chosen for a packed dataset. A resume runs the sampler again.
+    keys: Sequence[object] | None = None
 
     def after(self, report: LaneReport) -> Lanes:
         positions = self.positions | {report.lane: report.position}
         news = [file for file, _ in report.failed_files if file not in self.failed_files]
-        return Lanes(self.plan, self.stages, positions, (*self.failed_files, *news))
+        return Lanes(self.plan, self.stages, positions, (*self.failed_files, *news), self.keys)
 
     def of_worker(self, worker: int, workers: int) -> Lanes:
         own = sorted(self.positions)[worker::workers]

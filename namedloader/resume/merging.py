@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ..ranks import Ranks
 from .lanes import LanePosition, Lanes
 from .position import Position, Resumption
 
@@ -37,7 +38,7 @@ def _lanes_of(rank: int, position: Position, base: Position, lanes: Lanes) -> tu
     stage, theirs = lanes.stages[-1], position.lanes
     ahead = position.seeds.epoch - base.seeds.epoch
     if theirs is None and (ahead == 1 or (ahead == 0 and len(lanes.stages) == 1)):
-        own = range(rank, lanes.plan.count, stage.world_size)
+        own = Ranks(rank, stage.world_size).of(lanes.plan.count)
         positions = dict.fromkeys(own, LanePosition(has_ended=ahead == 1))
         return lanes._replace(positions=positions), _ALL_STEPS * ahead
     if theirs is None or ahead or (theirs.plan, theirs.stages[-1][:2]) != (lanes.plan, stage[:2]):

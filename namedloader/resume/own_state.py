@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,11 +20,25 @@ _COST_FACTOR = 20
 _NOT_READY = (AttributeError, TypeError)
 
 
+class HeldSamples(NamedTuple):
+    """Where a stream's batcher stands, relative to a state of the stream.
+
+    A batcher may hold samples for later batches. The stream's state is therefore one from before
+    the oldest held sample, and a resume reads on from there.
+    """
+
+    # How many samples the stream had given when its state was taken, and after each later batch.
+    counts: Sequence[int]
+    ordinals: Sequence[int] = ()  # Of the held samples.
+    progress: Sequence[int] = ()
+
+
 class OwnState(NamedTuple):
     """The states of a source and of its iterator, by those two keys."""
 
     pickled: bytes
     taken: int  # How many batches of the epoch it covers. -1 if iter() had not been called.
+    held: HeldSamples | None = None  # Only a stream has this.
 
     def load_into(self, key: str, holder: object) -> set[str]:
         """Return the names of the global generators that this has set."""

@@ -152,3 +152,25 @@ class Resumption(NamedTuple):
     last_epoch: int  # That of the latest iter(). A peek makes it later than the position's.
     is_own_rank: bool = True
     last_checksum: int | None = None  # In version 1, of the last indices that were handed over.
+
+
+Reason = Literal[
+    "epoch",  # The dataset is where the position says.
+    "resume",
+    "restart",  # The workers before these were stopped in mid-epoch.
+]
+
+
+class Start(NamedTuple):
+    """Tells a worker that an epoch begins, or goes on."""
+
+    run: int  # Deliveries carry it, so that those of an abandoned epoch can be told apart.
+    reason: Reason
+    position: SourcePosition  # Of this worker's copy of the dataset.
+    seed: int | None  # With `seed=`: this worker's own, for this epoch.
+    pipe_seed: int | None  # For a DataPipe: the same in all workers of all ranks.
+    epoch: int | None  # For the dataset's set_epoch, if this copy may not have heard of it.
+    wants_report: bool  # Whether to answer with the position before the first batch.
+    epoch_number: int = 0
+    abandons_earlier: bool = False  # Whether the tasks before it need no answer.
+    lanes: Lanes | None = None  # Of a corpus: those that this worker reads.

@@ -8,13 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from types import WrapperDescriptorType
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from .accessors import Role, StateAccessors
 from .digests import Digest
@@ -24,19 +22,34 @@ from .position import EpochStartState, SourcePosition
 T = TypeVar("T")
 
 
-# The batches that one read of a source gives, of which a budget makes several, and whether it has
-# ended. A class would take longer to make than the list of a small batch's indices.
-Chunk = tuple[list[Any], bool]
+class Cutter(Generic[T]):
+    """Cuts one iterator of a sampler or stream into batches of type T."""
+
+    is_exhausted = False  # Whether the iterator has ended. It may then have reset its own state.
+
+    def cut(self, number: int) -> list[T]:
+        """Return a list with the batch of this number, or an empty list at the end."""
+        raise NotImplementedError
+
+    def holds_samples(self) -> bool:
+        return False
+
+    def completed(self, state: OwnState) -> OwnState | None:
+        """Add what the cutter knows to the source's state. None if that state cannot serve yet."""
+        return state
+
+    def restore(self, state: OwnState) -> None:
+        """Return to a completed state, once the source has loaded its part."""
 
 
 @dataclasses.dataclass
-class Source(Generic[T]):
+class Replayable(Generic[T]):
     """A sampler or a stream, and how to take batches of type T from it."""
 
     iterable: Iterable[object]
     noun: str  # What messages call it.
     accessors: StateAccessors
-    cut: Callable[[Iterator[object], int], Chunk]  # Also gets the next batch's number.
+    cutter: Callable[[Iterator[object]], Cutter[T]]
     digested: Callable[[Digest, T], Digest]
     seeding: Callable[[int], AbstractContextManager[object]]  # By the batch's number.
     # The global generators that the source's own load_state_dict has set.
@@ -55,7 +68,7 @@ class Source(Generic[T]):
 class Pass(Generic[T]):
     """One iterator of a source, cut into batches."""
 
-    def __init__(self, source: Source[T]) -> None:
+    def __init__(self, source: Replayable[T]) -> None:
         self._source = source
         self.iterator: Iterator[object] | None = None
         self.waiting: deque[T] = deque()
@@ -69,7 +82,7 @@ class Pass(Generic[T]):
                 source.load(state)
                 is_loaded = True
         self.iterator = iter(source.iterable)
-        self._items = _unrestarting(self.iterator)
+        self.cutter = source.cutter(self.iterator)
         if state is not None:
             if not is_loaded:
                 source.load(state)
@@ -91,21 +104,15 @@ class Pass(Generic[T]):
     def fill(self, number: int) -> bool:
         """Have a batch waiting, and return False if there is none."""
         if not (self.waiting or self.has_ended):
-            batches, self.has_ended = self._source.cut(self._items, number)
-            self.waiting.extend(batches)
+            self.waiting.extend(self.cutter.cut(number))
+            self.has_ended = self.cutter.is_exhausted and not self.cutter.holds_samples()
             if self._must_unload:
                 self._must_unload = False
                 self._source.iterable.load_state_dict({})  # type: ignore[attr-defined]
         return bool(self.waiting)
 
 
-def _unrestarting(iterator: Iterator[T]) -> Iterator[T]:
-    """Safe to loop over. An `__iter__` written in Python may start again, as Lightning's does."""
-    is_built_in = isinstance(getattr(type(iterator), "__iter__", None), WrapperDescriptorType)
-    return iterator if is_built_in else map(next, itertools.repeat(iterator))
-
-
-def prepare(source: Source[T], position: SourcePosition) -> OwnState | None:
+def prepare(source: Replayable[T], position: SourcePosition) -> OwnState | None:
     """Make a source as it was before this epoch's `iter()`. Return what `open_as` should get."""
     if position.state is not None:
         return None
@@ -127,7 +134,7 @@ def prepare(source: Source[T], position: SourcePosition) -> OwnState | None:
     return opening
 
 
-def _replay_earlier_epochs(source: Source[T], earlier: SourcePosition, count: int) -> None:
+def _replay_earlier_epochs(source: Replayable[T], earlier: SourcePosition, count: int) -> None:
     accessors = source.accessors
     epochs = accessors.read(accessors.named(Role.EPOCH))
     repeated = replay(source, earlier, lambda batch: None)
@@ -143,7 +150,7 @@ def _replay_earlier_epochs(source: Source[T], earlier: SourcePosition, count: in
     accessors.raise_epochs(epochs)
 
 
-def replay(source: Source[T], position: SourcePosition, drop: Callable[[T], None]) -> Pass[T]:
+def replay(source: Replayable[T], position: SourcePosition, drop: Callable[[T], None]) -> Pass[T]:
     """Return a pass that stands at the position. `drop` sees each batch that was taken again."""
     accessors, state, repeated = source.accessors, position.state, Pass(source)
     at_iter, at_first = position.start or EpochStartState({}, {})
@@ -162,6 +169,8 @@ def replay(source: Source[T], position: SourcePosition, drop: Callable[[T], None
         accessors.write(at_first, *roles)
         if not position.covered:  # The first batch shares its seed with iter().
             repeated.fill(0)
+    if state:
+        repeated.cutter.restore(state)
     for number in range(position.covered, position.taken):
         with source.seeding(number):
             if not repeated.fill(number):

@@ -23,9 +23,9 @@ from ..state import version_2
 from ..state.fingerprint import Fingerprint
 from . import version_1
 from .digests import Digest
-from .lanes import Cursor, FeedPosition, LanePosition, Lanes, Plan, Stage
+from .lanes import LanePlan, LanePosition, Lanes, Place, ShufflePosition, Stage
 from .merging import merged
-from .own_state import OwnState
+from .own_state import HeldSamples, OwnState
 from .position import (
     EpochSeeds,
     EpochStartState,
@@ -67,7 +67,7 @@ def state_of(resumption: Resumption, fingerprint: Fingerprint, ranks: Ranks) -> 
         "skipped": position.skipped,
         "batch_sizes": position.batch_sizes,
         "readings": position.readings or {},
-        "lanes": position.lanes and _stored_lanes(position.lanes),
+        "lanes": position.lanes and _stored_lanes(position.lanes, objects),
     }
     entry = _sealed(stored, objects)
     positions: State = {}
@@ -83,116 +83,90 @@ def state_of(resumption: Resumption, fingerprint: Fingerprint, ranks: Ranks) -> 
     }
 
 
+def _kept(value: object, objects: list[object]) -> int:
+    """Put a user's object beside the text, and return the number by which the text refers to it."""
+    objects.append(value)
+    return len(objects) - 1
+
+
+def _stored_own(state: OwnState, objects: list[object]) -> list[object]:
+    return [_kept(pickle.loads(state.pickled), objects), state.taken, state.held]
+
+
+def _own(stored: list[Any], objects: tuple[object, ...]) -> OwnState:
+    at, taken, held = stored
+    states = objects[at]
+    if not (isinstance(states, dict) and states and states.keys() <= {"source", "iterator"}):
+        raise TypeError("a sampler's or dataset's own state is not where it was put")
+    return OwnState(pickle.dumps(states), taken, held and HeldSamples(*held))
+
+
 def _stored_source(position: SourcePosition, objects: list[object]) -> State:
-    """What is the user's own goes to `objects`, and is referred to by its place there."""
-
-    def kept(value: object) -> int:
-        objects.append(value)
-        return len(objects) - 1
-
-    def own(state: OwnState | None) -> list[int] | None:
-        return None if state is None else [kept(pickle.loads(state.pickled)), state.taken]
-
     earlier, unsaved = position.earlier, position.unsaved_tasks()
     return {
         "taken": position.taken,
         "digest": position.digest,
-        "state": own(position.state),
+        "state": position.state and _stored_own(position.state, objects),
         "has_ended": position.has_ended,
         "start": position.start,
         "carried": position.carried,
         "at_end": position.at_end,
-        "opening_state": own(position.opening_state),
+        "opening_state": position.opening_state and _stored_own(position.opening_state, objects),
         "earlier": None if earlier is None else _stored_source(earlier, objects),
         "epochs_since_state": position.epochs_since_state,
-        "unsaved": [[task.number, kept(task.indices), task.seed] for task in unsaved],
+        "unsaved": [[task.number, _kept(task.indices, objects), task.seed] for task in unsaved],
     }
 
 
 def _source(stored: State, objects: tuple[object, ...]) -> SourcePosition:
-    def own(entry: list[int] | None) -> OwnState | None:
-        if entry is None:
-            return None
-        states = objects[entry[0]]
-        if not (isinstance(states, dict) and states and states.keys() <= {"source", "iterator"}):
-            raise TypeError("a sampler's or dataset's own state is not where it was put")
-        return OwnState(pickle.dumps(states), entry[1])
-
     digest, start, earlier = stored["digest"], stored["start"], stored["earlier"]
     return SourcePosition(
         taken=stored["taken"],
         digest=None if digest is None else Digest(*digest),
-        state=own(stored["state"]),
+        state=stored["state"] and _own(stored["state"], objects),
         has_ended=stored["has_ended"],
         start=None if start is None else EpochStartState(*start),
         carried=stored["carried"],
         at_end=stored["at_end"],
-        opening_state=own(stored["opening_state"]),
+        opening_state=stored["opening_state"] and _own(stored["opening_state"], objects),
         earlier=None if earlier is None else _source(earlier, objects),
         epochs_since_state=stored["epochs_since_state"],
         unsaved=[Task(number, objects[at], seed) for number, at, seed in stored["unsaved"]],
     )
 
 
-def _stored_lanes(lanes: Lanes) -> State:
-    def feed(each: FeedPosition) -> State:
-        return {
-            "start": each.start,
-            "end": each.end,
-            "first": each.first,
-            "drawn": each.drawn,
-            "formed": each.formed,
-            "failed": each.failed,
-        }
+def _stored_lanes(lanes: Lanes, objects: list[object]) -> State:
+    def source(each: ShufflePosition) -> State:
+        states = [[place, _stored_own(own, objects)] for place, own in each.block_states]
+        return each._asdict() | {"block_states": states}
 
-    return {
-        "count": lanes.plan.count,
-        "seed": lanes.plan.seed,
-        "cuts": lanes.plan.cuts,
-        "stages": [[s.world_size, s.weights, s.first_batch, s.steps] for s in lanes.stages],
+    positions = [
+        lane._asdict() | {"lane": number, "sources": list(map(source, lane.sources))}
+        for number, lane in lanes.positions.items()
+    ]
+    return lanes.plan._asdict() | {
+        "stages": lanes.stages,
         "failed_files": lanes.failed_files,
-        "lanes": [
-            {
-                "lane": number,
-                "turns": lane.turns,
-                "has_ended": lane.has_ended,
-                "draws": lane.draws,
-                "feeds": list(map(feed, lane.feeds)),
-                "held": [lane.held_sources, lane.held_ordinals],
-                "progress": lane.progress,
-            }
-            for number, lane in lanes.positions.items()
-        ],
+        "lanes": positions,
     }
 
 
-def _lanes(stored: State) -> Lanes:
-    def feed(each: State) -> FeedPosition:
-        return FeedPosition(
-            start=Cursor(*each["start"]),
-            end=Cursor(*each["end"]),
-            first=each["first"],
-            drawn=each["drawn"],
-            formed=each["formed"],
-            failed=tuple(Cursor(*cursor) for cursor in each["failed"]),
-        )
+def _lanes(stored: State, objects: tuple[object, ...]) -> Lanes:
+    def source(each: State) -> ShufflePosition:
+        start, end, *failed = (Place(*at) for at in (each["start"], each["end"], *each["failed"]))
+        states = tuple((Place(*place), _own(own, objects)) for place, own in each["block_states"])
+        counts = each["first"], each["taken"], each["formed"]
+        return ShufflePosition(start, *counts, end, tuple(failed), states)
 
-    positions = {
-        each["lane"]: LanePosition(
-            turns=each["turns"],
-            has_ended=each["has_ended"],
-            draws=each["draws"],
-            feeds=tuple(map(feed, each["feeds"])),
-            held_sources=tuple(each["held"][0]),
-            held_ordinals=tuple(each["held"][1]),
-            progress=tuple(each["progress"]),
-        )
-        for each in stored["lanes"]
-    }
+    def lane(each: State) -> LanePosition:
+        held = (tuple(each[key]) for key in ("held_sources", "held_ordinals", "progress"))
+        sources = tuple(map(source, each["sources"]))
+        return LanePosition(each["turns"], each["has_ended"], each["taken"], sources, *held)
+
     return Lanes(
-        Plan(stored["count"], stored["seed"], tuple(map(tuple, stored["cuts"]))),
+        LanePlan(stored["count"], stored["seed"], tuple(map(tuple, stored["cuts"]))),
         tuple(Stage(n, tuple(w), first, tuple(steps)) for n, w, first, steps in stored["stages"]),
-        positions,
+        {each["lane"]: lane(each) for each in stored["lanes"]},
         tuple(stored["failed_files"]),
     )
 
@@ -246,7 +220,7 @@ def _entry(entry: tuple[Any, ...]) -> tuple[Resumption, State]:
         skipped=stored["skipped"],
         batch_sizes=tuple((first, size) for first, size in stored["batch_sizes"]),
         readings=stored["readings"],
-        lanes=stored["lanes"] and _lanes(stored["lanes"]),
+        lanes=stored["lanes"] and _lanes(stored["lanes"], objects),
     )
     return Resumption(position, stored["last_epoch"]), stored
 

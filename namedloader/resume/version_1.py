@@ -73,49 +73,27 @@ def _readings(stored: object) -> Readings:
     return dict(stored)
 
 
-def source_position(
-    taken: int,
-    pickled: bytes | None,
-    state_taken: int,
-    epochs_since_state: int,
-    have_ended: bool,
-    start: EpochStartState | None,
-    has_ended: bool,
-) -> SourcePosition:
-    position = SourcePosition(taken, Digest(None), has_ended=has_ended, start=start)
-    if pickled is None:
+def _source(stored: Mapping[str, Any], most_taken: int, epoch: int) -> SourcePosition:
+    state, chance = stored["state"], stored["chance"]
+    taken, epochs_since_state = count(stored, "taken", most_taken), count(stored, "laps", epoch)
+    state_taken, have_ended = (
+        count(stored, "state_taken", taken),
+        _typed(stored, "laps_ended", bool),
+    )
+    if taken and chance is None:
+        raise ValueError("'chance' is missing")
+    start = None if chance is None else EpochStartState(*map(_readings, chance))
+    position = SourcePosition(
+        taken, Digest(None), has_ended=_typed(stored, "has_ended", bool), start=start
+    )
+    if state is None:
         return position
+    pickled = pickle.dumps(_typed(stored, "state", dict))
     if not epochs_since_state:
         return position._replace(state=OwnState(pickled, state_taken))
     # How far that epoch had come is not stored, so its state is taken to be from its first batch.
     earlier = SourcePosition(1, state=OwnState(pickled, 1), has_ended=have_ended)
     return position._replace(earlier=earlier, epochs_since_state=epochs_since_state)
-
-
-def _source(stored: Mapping[str, Any], most_taken: int, epoch: int) -> SourcePosition:
-    state, chance = stored["state"], stored["chance"]
-    taken = count(stored, "taken", most_taken)
-    if taken and chance is None:
-        raise ValueError("'chance' is missing")
-    return source_position(
-        taken,
-        None if state is None else pickle.dumps(_typed(stored, "state", dict)),
-        count(stored, "state_taken", taken),
-        count(stored, "laps", epoch),
-        _typed(stored, "laps_ended", bool),
-        None if chance is None else EpochStartState(*map(_readings, chance)),
-        _typed(stored, "has_ended", bool),
-    )
-
-
-def converted(position: Position, turn: int) -> Position:
-    """Version 1 kept a stream's turn apart from the sampler's position."""
-    order, earlier = position.order, position.order.earlier
-    if earlier is not None and not earlier.has_ended:  # A sampler was run on by one batch.
-        order = order._replace(earlier=earlier._replace(taken=2))
-    if order.start is None and position.phase == "during":
-        order = order._replace(taken=turn)
-    return position._replace(order=order)
 
 
 def read(state: Mapping[str, Any], rank: int) -> tuple[Resumption, dict[str, object]]:
@@ -130,27 +108,24 @@ def read(state: Mapping[str, Any], rank: int) -> tuple[Resumption, dict[str, obj
     ahead = tuple(count({"ahead": n}, "ahead", most_taken) for n in _typed(state, "ahead", list))
     if batches > order.taken + len(ahead) + sum(reader.taken for reader in readers):
         raise ValueError(f"'batches' is {batches}, which is more than were taken")
+    has_begun, turn = _typed(state, "has_begun", bool), count(state, "turn")
+    if order.earlier is not None and not order.earlier.has_ended:  # A sampler was one batch ahead.
+        order = order._replace(earlier=order.earlier._replace(taken=2))
+    if (
+        order.start is None and has_begun
+    ):  # A stream's turn was kept apart from the sampler's place.
+        order = order._replace(taken=turn)
+    base_seed, pipe_seed = (_optional(state, key, 2**64) for key in ("base_seed", "pipe_seed"))
+    seeds = EpochSeeds(epoch, base_seed, pipe_seed)
     position = Position(
-        EpochSeeds(
-            epoch, _optional(state, "base_seed", 2**64), _optional(state, "pipe_seed", 2**64)
-        ),
-        "during" if _typed(state, "has_begun", bool) else "before",
-        order,
-        ahead,
-        readers,
-        batches,
-        skipped,
-        readings=_readings(state["dials"]),
+        seeds, "during" if has_begun else "before", order, ahead, readers, batches, skipped
     )
+    position = position._replace(readings=_readings(state["dials"]))
     theirs = {key: state["loader"][key] for key in _DESCRIBED}
     theirs["order"] = "a sampler's"
     theirs["number of workers, each of which reads its own stream,"] = len(readers)
-    resumption = Resumption(
-        converted(position, count(state, "turn")),
-        epoch,
-        count(state, "rank") == rank,
-        _optional(state, "checksum", 2**32),
-    )
+    is_own_rank = count(state, "rank") == rank
+    resumption = Resumption(position, epoch, is_own_rank, _optional(state, "checksum", 2**32))
     return resumption, upgraded_fingerprint(theirs)
 
 

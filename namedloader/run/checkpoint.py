@@ -6,13 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from ..errors import add_note
-from ..order.base import Order
-from ..order.kinds import order_for
-from ..read.fetcher import present_position
+from ..order.base import Schedule
+from ..plan.parts import Plan
 from ..resume import stored
 from ..resume.accessors import Role
 from ..resume.position import Position, Resumption
-from ..settings import Settings
 from .epoch import next_position
 from .history import History
 
@@ -21,24 +19,24 @@ from .history import History
 Moment = Literal["now", "within the epoch", "before the last batch", "after the epoch"]
 
 
-def saved_state(settings: Settings, history: History, moment: Moment = "now") -> stored.State:
-    order = order_for(settings, history.saved_rng, history.warn_once)
+def saved_state(plan: Plan, history: History, moment: Moment = "now") -> stored.State:
+    order = plan.schedule(history.saved_rng, history.warn_once)
     resumption = history.resumption()
     if (loaded := history.loaded_state()) is not None:
         return stored.without_extras(loaded) or loaded
     if resumption is None or not history.is_waiting_to_resume():
-        position = _position(order, settings, history, moment)
-        is_behind = settings.recipe.is_read_ahead and moment == "before the last batch"
-        is_live = not (settings.uses_processes or is_behind)
+        position = _position(order, plan, history, moment)
+        is_behind = plan.source.is_read_ahead and moment == "before the last batch"
+        is_live = not (plan.workers.uses_processes or is_behind)
         if resumption is None and history.current() is not None and is_live:
-            present = present_position(settings.recipe)
+            present = plan.source.present_position()
             position = position if present is None else position._replace(readers=(present,))
         _require_own_states(position, history)
         resumption = Resumption(position, history.last_epoch)
-    return stored.state_of(resumption, order.fingerprint(), settings.share)
+    return stored.state_of(resumption, order.fingerprint(), plan.ordering.share)
 
 
-def _position(order: Order, settings: Settings, history: History, moment: Moment) -> Position:
+def _position(order: Schedule, plan: Plan, history: History, moment: Moment) -> Position:
     progress = history.current()
     is_within = moment in ("within the epoch", "before the last batch")
     if progress is not None and progress.position.phase == "after" and is_within:
@@ -50,7 +48,7 @@ def _position(order: Order, settings: Settings, history: History, moment: Moment
             return position
         if moment != "after the epoch":
             return position._replace(readings=order.readings(position.order))
-    position = next_position(progress, order, settings, history)
+    position = next_position(progress, order, plan, history)
     readings = order.readings(position.order)
     if moment == "after the epoch" and progress is not None:
         epochs = order.accessors.read(order.accessors.named(Role.EPOCH))
@@ -75,9 +73,9 @@ def _require_own_states(position: Position, history: History) -> None:
 
 
 def load_state(
-    given: Mapping[str, Any] | Sequence[Mapping[str, Any]], settings: Settings, history: History
+    given: Mapping[str, Any] | Sequence[Mapping[str, Any]], plan: Plan, history: History
 ) -> None:
-    state = stored.joined(given, settings.ranks.rank) if isinstance(given, Sequence) else given
-    order = order_for(settings, history.saved_rng, history.warn_once)
-    resumption = stored.resumption_of(state, order.fingerprint(), settings.ranks)
+    state = stored.joined(given, plan.ordering.ranks.rank) if isinstance(given, Sequence) else given
+    order = plan.schedule(history.saved_rng, history.warn_once)
+    resumption = stored.resumption_of(state, order.fingerprint(), plan.ordering.ranks)
     history.load(resumption, stored.without_extras(state))

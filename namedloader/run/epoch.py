@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
-import torch
 from torch.utils.data import IterDataPipe
 
-from .._torch_private import Unintercepted, seed_shared_by_ranks
-from ..order.base import Order
-from ..order.kinds import order_for
+from .._torch_private import drawn_seed, seed_shared_by_ranks
+from ..order.base import Schedule
+from ..plan.parts import Plan
 from ..resume.accessors import Readings
 from ..resume.generators import derived
 from ..resume.position import EpochSeeds, Position, Resumption, SourcePosition
-from ..settings import Settings
 from ..wrappers import set_epoch_of
 from .history import History, Progress
 from .lane_replay import with_own_lanes
@@ -22,7 +21,7 @@ from .lane_replay import with_own_lanes
 class Epoch(NamedTuple):
     """An epoch that is ready for its first task."""
 
-    order: Order
+    order: Schedule
     position: Position
     # What a state holds until the first batch is out. Resuming from it draws the seeds again.
     unopened: Position
@@ -30,8 +29,8 @@ class Epoch(NamedTuple):
     last_epoch: int
 
 
-def opened_epoch(settings: Settings, history: History, has_warm_workers: bool) -> Epoch:
-    order = order_for(settings, history.saved_rng, history.warn_once)
+def opened_epoch(plan: Plan, history: History, has_warm_workers: bool) -> Epoch:
+    order = plan.schedule(history.saved_rng, history.warn_once)
     resumption, last = history.resumption(), history.current()
     interrupted = last.position if last is not None and last.is_interrupted else None
     if resumption is not None:
@@ -40,47 +39,42 @@ def opened_epoch(settings: Settings, history: History, has_warm_workers: bool) -
             # The interrupted try has used the dataset, and noted the state that it had before.
             position = resumption.position._replace(readers=interrupted.readers)
             resumption = resumption._replace(position=position)
-        resumption = _for_chosen_epoch(
-            _adapted(resumption, settings, history), order, settings, history
-        )
+        resumption = _for_chosen_epoch(_adapted(resumption, plan, history), order, plan, history)
     if resumption is not None:
         position, last_epoch, is_resumed = resumption.position, resumption.last_epoch, True
         if position.seeds.was_set:  # A new process's sampler and dataset have not heard of it.
-            for source in (settings.sampler, settings.recipe.dataset):
+            for source in (plan.ordering.sampler, plan.source.dataset):
                 set_epoch_of(source, position.seeds.epoch)
         order.restore(resumption)
     else:
-        position, last_epoch, is_resumed = next_position(last, order, settings, history), 0, False
-        if interrupted is not None and _can_go_back(position.readers, settings.copies):
+        position, last_epoch, is_resumed = next_position(last, order, plan, history), 0, False
+        if interrupted is not None and _can_go_back(position.readers, plan.workers.copies):
             # The dataset may have given samples that the loop never got, so it is taken back.
             is_resumed, has_warm_workers = True, False
             position = position._replace(readers=tuple(map(_after_interrupt, interrupted.readers)))
-        elif settings.uses_processes and not has_warm_workers:
+        elif plan.workers.uses_processes and not has_warm_workers:
             position = position._replace(readers=())
         if not has_warm_workers:
             position = position._replace(seeds=position.seeds._replace(base_seed=None))
         order.begin(position)
         position = position._replace(readings=order.readings(position.order))
-    readers = position.readers or (SourcePosition(),) * settings.copies
+    readers = position.readers or (SourcePosition(),) * plan.workers.copies
     position = position._replace(
         order=order.snapshot(), readers=readers, batch_sizes=order.batch_sizes
     )
-    if position.phase == "before" and settings.first_task:
-        position = position._replace(ahead=tuple(range(settings.first_task)))
+    if position.phase == "before" and plan.ordering.first_task:
+        position = position._replace(ahead=tuple(range(plan.ordering.first_task)))
     if resumption is not None and position.seeds.base_seed is not None:
         seeds = position.seeds._replace(base_seed=order.seed_for_new_workers(position))
     else:
         seeds = position.seeds
     if position.phase == "before":
         with history.saved_rng.in_use():
-            seeds = _drawn(seeds, order, settings)
-    if position.lanes is not None:
-        position = position._replace(
-            lanes=with_own_lanes(position.lanes, settings, history.warn_once)
-        )
-    opened = position._replace(seeds=seeds, readings=None, lanes=order.lanes(position, seeds))
-    if position.lanes is not None:
-        position = position._replace(lanes=opened.lanes)
+            seeds = _drawn(seeds, order, plan)
+    lanes = order.lanes(position, seeds, functools.partial(with_own_lanes, plan, history.warn_once))
+    opened = position._replace(seeds=seeds, readings=None, lanes=lanes)
+    if position.phase == "during":
+        position = position._replace(lanes=lanes)
     return Epoch(order, opened, position, is_resumed, max(last_epoch, seeds.epoch))
 
 
@@ -100,18 +94,16 @@ def _after_interrupt(reader: SourcePosition) -> SourcePosition:
     return position._replace(carried={})
 
 
-def following(position: Position, settings: Settings) -> Position:
-    is_persistent = settings.is_persistent and settings.num_workers > 0
-    return position.next_epoch(is_persistent or not settings.uses_processes, is_persistent)
+def following(position: Position, plan: Plan) -> Position:
+    is_persistent = plan.workers.is_persistent and plan.workers.count > 0
+    return position.next_epoch(is_persistent or not plan.workers.uses_processes, is_persistent)
 
 
-def next_position(
-    last: Progress | None, order: Order, settings: Settings, history: History
-) -> Position:
+def next_position(last: Progress | None, order: Schedule, plan: Plan, history: History) -> Position:
     """The start of the epoch that `iter()` would begin now, if no state is loaded."""
     position = Position()
     if last is not None:
-        position = following(last.position._replace(order=last.drawn), settings)
+        position = following(last.position._replace(order=last.drawn), plan)
     given = _changed(order.sampler_epochs(position.order), history.sampler_epochs)
     requested = history.requested_epoch
     epoch = next(n for n in (given, requested, history.last_epoch + 1) if n is not None)
@@ -125,14 +117,14 @@ def _changed(epochs: Readings, before: Readings) -> int | None:
     return changed[0] if changed else None
 
 
-def _adapted(resumption: Resumption, settings: Settings, history: History) -> Resumption:
+def _adapted(resumption: Resumption, plan: Plan, history: History) -> Resumption:
     """Without the datasets' own states, if those are not for our copies of it."""
     position, readers = resumption.position, list[SourcePosition]()
-    if len(position.readers) != settings.copies:
+    if len(position.readers) != plan.workers.copies:
         reason = "were saved with another num_workers"
     elif not resumption.is_own_rank:
         reason = "are another rank's"
-        is_stepped = settings.divides and settings.recipe.divides_itself
+        is_stepped = plan.ordering.divides and plan.source.divides_itself
         if is_stepped and position.phase == "during" and any(r.has_ended for r in position.readers):
             history.warn_once(
                 "ended elsewhere",
@@ -155,7 +147,7 @@ def _adapted(resumption: Resumption, settings: Settings, history: History) -> Re
 
 
 def _for_chosen_epoch(
-    resumption: Resumption, order: Order, settings: Settings, history: History
+    resumption: Resumption, order: Schedule, plan: Plan, history: History
 ) -> Resumption | None:
     """Move on to a later epoch that `set_epoch` has asked for. None if it asks for an earlier."""
     position, epoch = resumption.position, history.requested_epoch
@@ -189,35 +181,33 @@ def _for_chosen_epoch(
             each._replace(has_ended=each.has_ended or None)
             for each in (position.order, *position.readers)
         )
-        position = following(position._replace(order=order_left, readers=tuple(readers)), settings)
+        position = following(position._replace(order=order_left, readers=tuple(readers)), plan)
     seeds = position.seeds._replace(epoch=epoch, was_set=epoch == history.requested_epoch)
     position = position._replace(seeds=seeds, readings=readings)
     return resumption._replace(position=position, last_epoch=epoch)
 
 
-def _drawn(seeds: EpochSeeds, order: Order, settings: Settings) -> EpochSeeds:
+def _drawn(seeds: EpochSeeds, order: Schedule, plan: Plan) -> EpochSeeds:
     """Draw what stock draws, in its order, since the global generator is the user's too."""
-    if (seed := settings.options.seed) is not None:
-        base_seed = derived(seed, seeds.epoch, settings.ranks.rank, "workers") >> 1
+    if (seed := plan.ordering.seed) is not None:
+        base_seed = derived(seed, seeds.epoch, plan.ordering.ranks.rank, "workers") >> 1
         return seeds._replace(base_seed=base_seed, pipe_seed=derived(seed, seeds.epoch, "pipe"))
     if seeds.base_seed is not None:  # The workers are persistent, and have had an epoch.
         order.open()
-        return seeds._replace(pipe_seed=_drawn_pipe_seed(settings))
-    pipe_seed = _drawn_pipe_seed(settings)
-    if settings.num_workers:
-        iter(settings.sampler)
+        return seeds._replace(pipe_seed=_drawn_pipe_seed(plan))
+    pipe_seed = _drawn_pipe_seed(plan)
+    if plan.workers.count:
+        iter(plan.ordering.sampler)
     else:
         order.open()
-    with Unintercepted():
-        scalar = torch.empty((), dtype=torch.int64, device="cpu")
-        base_seed = int(scalar.random_(generator=settings.generator))
-    if settings.num_workers:
+    base_seed = drawn_seed(plan.ordering.generator)
+    if plan.workers.count:
         order.open()
-        _drawn_pipe_seed(settings)
+        _drawn_pipe_seed(plan)
     return seeds._replace(base_seed=base_seed, pipe_seed=pipe_seed)
 
 
-def _drawn_pipe_seed(settings: Settings) -> int | None:
-    if not isinstance(settings.recipe.dataset, IterDataPipe):
+def _drawn_pipe_seed(plan: Plan) -> int | None:
+    if not isinstance(plan.source.dataset, IterDataPipe):
         return None
-    return seed_shared_by_ranks(settings.generator, settings.pipe_group)
+    return seed_shared_by_ranks(plan.ordering.generator, plan.pipe_group)

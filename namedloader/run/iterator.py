@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from multiprocessing.process import BaseProcess
 from time import perf_counter
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
-from torch.utils.data import DataLoader
 
 from .._torch_private import (
     HookedIterator,
+    HookedLoader,
     enable_subclasses,
     is_profiling,
     length_reported,
@@ -24,10 +24,10 @@ from .._torch_private import (
     subclasses_enabled,
 )
 from ..order.traps import warn_of_traps
+from ..plan.parts import Plan
 from ..read.records import Delivery
 from ..resume.position import Position, SourcePosition
-from ..settings import Settings
-from .diagnosis import stuck
+from ..workers.diagnosis import stuck
 from .epoch import opened_epoch
 from .history import History, Progress
 from .lockstep import Leaving, agreement
@@ -38,18 +38,27 @@ from .supervisor import Supervisor
 from .tuning import Times, Tuner
 from .window import Slot, Window
 
+T = TypeVar("T")
+
 # Without a timeout, a wait of this length gets a warning.
 _STALL_SECONDS = 60.0
 
 
-class LoaderIterator(HookedIterator[DataLoader[Any]]):
+class Planned(HookedLoader[T]):
+    """A loader that can give the plan for its next iterator."""
+
+    def _loader_plan_with_devices(self) -> Plan:
+        raise NotImplementedError
+
+
+class LoaderIterator(HookedIterator[Planned[Any]]):
     """Asks the window for the batch that is due, and records the position as it hands it over."""
 
-    def __init__(self, loader: DataLoader[Any], settings: Settings, history: History) -> None:
-        self._settings, self._history, self._tuner = settings, history, history.tuner
-        self._supervisor = Supervisor(settings, history.saved_rng)
-        has_device = settings.target is not None or settings.pins_for is not None
-        self._placement = Placement(settings, self._supervisor) if has_device else None
+    def __init__(self, loader: Planned[Any], plan: Plan, history: History) -> None:
+        self._plan, self._history, self._tuner = plan, history, history.tuner
+        self._supervisor = Supervisor(history.saved_rng)
+        has_device = plan.workers.target is not None or plan.workers.pins_for is not None
+        self._placement = Placement(plan.workers, self._supervisor) if has_device else None
         self._is_closed = True
         try:
             self.start_epoch(loader)
@@ -61,39 +70,43 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         return self
 
     def __len__(self) -> int:
-        sampler, first_task = self._settings.sampler, self._settings.first_task
+        sampler, first_task = self._plan.ordering.sampler, self._plan.ordering.first_task
         return self._order.length(lambda: len(sampler) - first_task)  # type: ignore[arg-type]
 
     def __reduce__(self) -> str:
         raise NotImplementedError("an iterator cannot be pickled. Save loader.state_dict().")
 
-    def start_epoch(self, loader: DataLoader[Any]) -> None:
-        settings, history, supervisor = self._settings, self._history, self._supervisor
+    def start_epoch(self, loader: Planned[Any]) -> None:
+        history, supervisor = self._history, self._supervisor
         self._began, self._reported_length = perf_counter(), length_reported(loader)
         if self._tuner is not None:
             self._times = Times()
             self._adopt_choice(self._tuner)
         is_warm = supervisor.finish_epoch() and history.resumption() is None
         self._is_closed = True  # Until the epoch has begun.
-        if settings.update_ranks():
-            is_warm = False
-        order, position, unopened, is_resumed, last_epoch = opened_epoch(settings, history, is_warm)
-        self._order, self._window = order, Window(order, settings, position)
-        stats = Stats(workers=settings.num_workers, is_tuned=self._tuner is not None)
-        stats.concurrent_reads = settings.recipe.concurrent_reads
-        self._review = Review(settings, history, stats, position.skipped)
+        if self._plan.ordering.has_stale_ranks():  # Persistent workers may be older than the group.
+            self._plan, is_warm = (
+                loader._loader_plan_with_devices().with_workers(self._plan.workers.count),
+                False,
+            )
+        plan = self._plan
+        order, position, unopened, is_resumed, last_epoch = opened_epoch(plan, history, is_warm)
+        self._order, self._window = order, Window(order, plan, position)
+        stats = Stats(workers=plan.workers.count, is_tuned=self._tuner is not None)
+        stats.concurrent_reads = plan.source.concurrent_reads
+        self._review = Review(plan, history, stats, position.skipped)
         is_warm = is_warm and not is_resumed
-        supervisor.begin(self._window, position, "resume" if is_resumed else "epoch", is_warm)
+        supervisor.begin(plan, self._window, position, "resume" if is_resumed else "epoch", is_warm)
         supervisor.fill()
         readers = list(position.readers)
-        for report in supervisor.reports(settings.timeout or _STALL_SECONDS):
+        for report in supervisor.reports(plan.workers.timeout or _STALL_SECONDS):
             readers[report.worker] = readers[report.worker].updated(report.changes or {})
             self._review.show_warnings(report)
         self._position = position._replace(readers=tuple(readers))
         self._progress = Progress(unopened._replace(readers=tuple(readers)), stats)
         self._progress.drawn = self._window.drawn
         self._may_be_spent = position.phase == "during" and history.requested_epoch is None
-        self._lockstep, self._first_step = agreement(order, settings, history)
+        self._lockstep, self._first_step = agreement(order, plan, history)
         last = history.current()
         self._epoch_before = None if last is None or is_resumed else last.position
         history.add(
@@ -146,7 +159,7 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
                     del slot, delivery
 
     def _labelled(self) -> tuple[Slot, Delivery, Position]:
-        with torch.profiler.record_function(profiler_label(self._settings.num_workers > 0)):
+        with torch.profiler.record_function(profiler_label(self._plan.workers.count > 0)):
             return self._prepared()
 
     def _prepared(self) -> tuple[Slot, Delivery, Position]:
@@ -182,30 +195,31 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         add_delivery(self._progress.stats, delivery)
         after = window.position_after(position, slot, delivery)
         if position.phase == "before":
-            warn_of_traps(self._settings, after, self._epoch_before, self._history.warn_once)
+            warn_of_traps(self._plan.ordering, after, self._epoch_before, self._history.warn_once)
         return slot, delivery, after
 
     def _tune(self, tuner: Tuner) -> None:
-        settings, window, position = self._settings, self._window, self._position
+        window, position = self._window, self._position
         stats, before = self._progress.stats, self._times
         if stats.total_seconds - before.step - before.wait >= tuner.pause:
             self._times = Times.of(stats)
-            if tuner.count == settings.num_workers:
-                tuner.observe(before, self._times, settings, position.lanes)
+            if tuner.count == self._plan.workers.count:
+                tuner.observe(before, self._times, self._plan, position.lanes)
         if not window.is_exhausted:  # Otherwise the change can wait for the next epoch.
             self._adopt_choice(tuner)
+        plan = self._plan
         if self._supervisor.needs_restart():
-            stats.workers = settings.num_workers
-            self._position = position._replace(readers=(SourcePosition(),) * settings.copies)
-            window.reassign()
+            stats.workers = plan.workers.count
+            self._position = position._replace(readers=(SourcePosition(),) * plan.workers.copies)
+            window.reassign(plan)
             self._restart()
-        if not settings.num_workers:
+        if not plan.workers.count:
             tuner.before_reading()
 
     def _adopt_choice(self, tuner: Tuner) -> None:
-        if tuner.count != self._settings.num_workers:
+        if tuner.count != self._plan.workers.count:
             self._supervisor.request_restart()
-            self._settings.choose_workers(tuner.count)
+            self._plan = self._plan.with_workers(tuner.count)
 
     def _filler_or_end(self) -> Slot:
         lockstep = self._lockstep
@@ -218,16 +232,16 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         if position.phase == "during":
             seeds = position.seeds._replace(base_seed=self._order.seed_for_new_workers(position))
             self._position = position._replace(seeds=seeds)
-        self._supervisor.begin(self._window, self._position, "restart", is_warm=False)
+        self._supervisor.begin(self._plan, self._window, self._position, "restart", is_warm=False)
 
     def _awaited(self) -> Slot | None:
         """None once the order has no more tasks."""
-        window, supervisor, settings = self._window, self._supervisor, self._settings
+        window, supervisor, plan = self._window, self._supervisor, self._plan
         if self._placement is not None:
             self._placement.before_reading()
         if not window.size:  # There is nothing to wait for.
             return supervisor.made_now()
-        patience = settings.timeout or _STALL_SECONDS
+        patience = plan.workers.timeout or _STALL_SECONDS
         deadline = perf_counter() + patience
         while True:
             supervisor.fill()
@@ -238,7 +252,7 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
                 return slot
             supervisor.stretch()
             # As in stock, the timeout is for any worker's answer.
-            if has_news and settings.timeout:
+            if has_news and plan.workers.timeout:
                 deadline = perf_counter() + patience
             elif perf_counter() >= deadline:
                 self._report_stall()
@@ -248,17 +262,17 @@ class LoaderIterator(HookedIterator[DataLoader[Any]]):
         progress, drawn = self._progress, self._window.drawn
         self._position = self._position._replace(phase="after", order=drawn, ahead=())
         progress.position, progress.drawn, progress.used_at = self._position, drawn, perf_counter()
-        if not (self._settings.is_persistent and self._settings.num_workers):
+        if not (self._plan.workers.is_persistent and self._plan.workers.count):
             self.close()
         if self._may_be_spent and not progress.stats.batches:
             self._review.warn_of_empty_rest(self._position.seeds.epoch)
         raise StopIteration
 
     def _report_stall(self) -> None:
-        slots, timeout = self._window.open, self._settings.timeout
+        slots, timeout = self._window.open, self._plan.workers.timeout
         slot = next(slot for slot in slots.values() if slot.delivery is None)
         activity = self._supervisor.activity(slot.worker)
-        text = stuck(activity, slots.get(activity.task, slot).task, self._settings.recipe)
+        text = stuck(activity, slots.get(activity.task, slot).task, self._plan.source)
         if timeout:
             raise RuntimeError(f"DataLoader timed out after {timeout} seconds. {text}")
         opening = f"the DataLoader has had no batch for {_STALL_SECONDS:g} seconds, and no timeout="

@@ -7,18 +7,18 @@ import math
 from collections.abc import Callable
 
 from ..errors import add_note
+from ..plan.parts import Plan
+from ..ranks import Ranks
 from ..read.fetcher import Fetcher
-from ..read.records import Start
 from ..read.status import IDLE
 from ..resume.lanes import LanePosition, Lanes, Stage
-from ..resume.position import SourcePosition, Task
-from ..settings import Settings
+from ..resume.position import SourcePosition, Start, Task
 
 
-def with_own_lanes(lanes: Lanes, settings: Settings, warn: Callable[[str, str], None]) -> Lanes:
+def with_own_lanes(plan: Plan, warn: Callable[[str, str], None], lanes: Lanes) -> Lanes:
     """Every rank has taken as many steps as those whose state is here."""
-    (rank, world_size), count = settings.share, lanes.plan.count
-    if all(number in lanes.positions for number in range(rank, count, world_size)):
+    (rank, world_size), count = plan.ordering.share, lanes.plan.count
+    if all(number in lanes.positions for number in plan.ordering.share.of(count)):
         return lanes
     warn(
         "replay",
@@ -27,16 +27,18 @@ def with_own_lanes(lanes: Lanes, settings: Settings, warn: Callable[[str, str], 
     )
     # How far a lane has come depends on the others that have shared a rank with it.
     step = math.gcd(world_size, *(stage.world_size for stage in lanes.stages))
-    found = lanes._replace(positions=dict.fromkeys(range(rank % step, count, step), LanePosition()))
+    found = lanes._replace(
+        positions=dict.fromkeys(Ranks(rank % step, step).of(count), LanePosition())
+    )
     for stage in lanes.stages:
-        found = _after(stage, found._replace(stages=(stage,)), settings)
+        found = _after(stage, found._replace(stages=(stage,)), plan)
     return lanes._replace(
         positions=found.positions | lanes.positions, failed_files=found.failed_files
     )
 
 
-def _after(stage: Stage, lanes: Lanes, settings: Settings) -> Lanes:
-    count, fetcher = lanes.plan.count, Fetcher(settings.recipe, 0, [0, IDLE])
+def _after(stage: Stage, lanes: Lanes, plan: Plan) -> Lanes:
+    count, fetcher = lanes.plan.count, Fetcher(plan.recipe, 0, [0, IDLE])
     fetcher.begin(Start(0, "resume", SourcePosition(), None, None, None, False, lanes=lanes))
     left = dict(enumerate(stage.steps * (stage.world_size // len(stage.steps))))
     due = sorted(p.turns * count + n for n, p in lanes.positions.items() if not p.has_ended)

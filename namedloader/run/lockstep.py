@@ -11,11 +11,11 @@ from typing import Literal, NamedTuple
 
 from ..collate.extra_fields import split_off
 from ..collate.index import FILLER
-from ..order.base import Order
+from ..order.base import Schedule
+from ..plan.parts import Plan
 from ..read.duplicates import fingerprint_of
 from ..read.records import Delivery
 from ..serialization import dumps, loads
-from ..settings import Settings
 from .channel import Channel, Message, Status
 from .history import History
 
@@ -40,10 +40,8 @@ def _pickled(batch: object) -> bytes:
 class Lockstep:
     """Before each step of one epoch, asks whether every rank has a batch."""
 
-    def __init__(
-        self, channel: Channel, settings: Settings, warn: Callable[[str, str], None]
-    ) -> None:
-        self._channel, self._settings, self._warn = channel, settings, warn
+    def __init__(self, channel: Channel, plan: Plan, warn: Callable[[str, str], None]) -> None:
+        self._channel, self._plan, self._warn = channel, plan, warn
         self._serial, self._pid = channel.next_serial(), os.getpid()
         self._verdicts: dict[int, Verdict] = {}  # The latest, so that a step can be asked again.
         self._fingerprints: list[list[int]] = []
@@ -59,8 +57,8 @@ class Lockstep:
 
     def _agreed(self, delivery: Delivery | None) -> Verdict:
         # The shares of a constant stream look alike, so some worker must have given two batches.
-        is_compared = len(self._fingerprints) <= self._settings.copies
-        fingerprint, key = None, self._settings.recipe.index_key
+        is_compared = len(self._fingerprints) <= self._plan.workers.copies
+        fingerprint, key = None, self._plan.batching.index_key
         if is_compared and delivery is not None:
             batch = delivery.batch
             fingerprint = fingerprint_of(batch if key is None else split_off(batch, key)[1])
@@ -68,8 +66,8 @@ class Lockstep:
         mine = Message(self._serial, status, -1 if fingerprint is None else fingerprint)
         messages = self._channel.exchange(mine)
         holders = [rank for rank, m in enumerate(messages or ()) if m.status == Status.HAS_BATCH]
-        is_short = len(holders) < self._settings.ranks.world_size
-        self._is_over = not holders or (is_short and self._settings.options.uneven == "drop")
+        is_short = len(holders) < self._plan.ordering.ranks.world_size
+        self._is_over = not holders or (is_short and self._plan.ordering.uneven == "drop")
         if messages is None:
             self._warn("left", "a rank has left the loop, so the epoch ends here too.")
         elif is_compared:
@@ -82,7 +80,7 @@ class Lockstep:
 
     def _share_filler(self, holders: list[int], delivery: Delivery | None) -> None:
         """A rank may have had no batch at all, so its filler is one of another rank's."""
-        rank, world_size = self._settings.ranks
+        rank, world_size = self._plan.ordering.ranks
         short = sorted(set(range(world_size)).difference(holders, self._filled))
         for taker, giver in zip(short, itertools.cycle(holders)):
             if rank == taker:
@@ -111,8 +109,8 @@ class Lockstep:
                 "this rank's stream has ended, and another rank's batch cannot be pickled to serve "
                 f"as filler ({batch.reason}). Pass uneven='drop', or keep that out of the batch."
             )
-        if self._settings.recipe.index_key is not None:
-            split_off(batch, self._settings.recipe.index_key)[0].fill_(FILLER)
+        if self._plan.batching.index_key is not None:
+            split_off(batch, self._plan.batching.index_key)[0].fill_(FILLER)
         return batch
 
     def leave(self) -> None:
@@ -145,13 +143,13 @@ class Leaving:
 
 
 def agreement(
-    order: Order, settings: Settings, history: History
+    order: Schedule, plan: Plan, history: History
 ) -> tuple[Lockstep | None, Callable[[], None] | None]:
     """What an epoch's ranks must agree on: each step of a stream, or a foreign sampler's first."""
-    is_stepped = settings.recipe.is_stream and settings.options.uneven != "keep"
-    if not settings.divides or settings.ranks.world_size == 1:
+    is_stepped = plan.ordering.agrees_each_step
+    if not plan.ordering.divides or plan.ordering.ranks.world_size == 1:
         return None, None
-    if settings.group is None:
+    if plan.ordering.group is None:
         if is_stepped:
             history.warn_once(
                 "no group",
@@ -160,17 +158,17 @@ def agreement(
                 "uneven='keep'.",
             )
         return None, None
-    if not (is_stepped or order.may_differ_between_ranks):
+    if not (is_stepped or order.disagreement):
         return None, None
-    channel = history.channel(settings.group)
+    channel = history.channel(plan.ordering.group)
     first_step = functools.partial(_require_same_order, channel, order)
     return (
-        Lockstep(channel, settings, history.warn_once) if is_stepped else None,
-        first_step if order.may_differ_between_ranks else None,
+        Lockstep(channel, plan, history.warn_once) if is_stepped else None,
+        first_step if order.disagreement else None,
     )
 
 
-def _require_same_order(channel: Channel, order: Order) -> None:
+def _require_same_order(channel: Channel, order: Schedule) -> None:
     """Compare the ranks' first steps through a sampler."""
     crc = order.first_step_crc or 0
     # A rank that has peeked comes to this step twice, and the others only once.
@@ -180,6 +178,6 @@ def _require_same_order(channel: Channel, order: Order) -> None:
     differing = [
         r for r, each in enumerate(messages) if each.fingerprint != messages[0].fingerprint
     ]
-    if differing:
-        raise RuntimeError(order.DISAGREEMENT.format(differing[0]))
+    if differing and order.disagreement:
+        raise RuntimeError(order.disagreement.format(differing[0]))
     _AGREED[channel] = crc

@@ -7,8 +7,8 @@ import torch
 from ..device.transfer import Mover
 from ..errors import recurs
 from ..read.records import Delivery
-from ..settings import Settings
 from ..workers.pin_thread import pin
+from ..workers.pool import Staffing
 from .supervisor import Supervisor
 from .window import Slot, Window
 
@@ -16,17 +16,17 @@ from .window import Slot, Window
 class Placement:
     """Pins a batch unless the pin thread has, copies it, and starts the copy of the next."""
 
-    def __init__(self, settings: Settings, supervisor: Supervisor) -> None:
-        self._settings, self._supervisor = settings, supervisor
-        self._mover = None if settings.target is None else Mover(settings.target)
+    def __init__(self, staffing: Staffing, supervisor: Supervisor) -> None:
+        self._pins_for, self._supervisor = staffing.pins_for, supervisor
+        self._mover = None if staffing.target is None else Mover(staffing.target)
 
     def before_reading(self) -> None:
-        if self._mover is not None and not self._settings.num_workers:
+        if self._mover is not None and not self._supervisor.has_workers:
             self._mover.synchronize()  # The dataset may refill a buffer that it pinned itself.
 
     def place(self, slot: Slot, delivery: Delivery, window: Window) -> None:
-        mover, pins_for = self._mover, self._settings.pins_for
-        if pins_for is not None and (slot.task.is_filler or not self._settings.num_workers):
+        mover, pins_for = self._mover, self._pins_for
+        if pins_for is not None and (slot.task.is_filler or not self._supervisor.has_workers):
             with torch.accelerator.device_index(pins_for.index):
                 pin(delivery)
         if mover is None or delivery.error is not None:
@@ -38,7 +38,7 @@ class Placement:
             if not recurs(lambda: mover.finish(slot.transfer or mover.start(delivery.batch))):
                 raise
             delivery.fail(error)
-        if mover.stream is not None and self._settings.num_workers:
+        if mover.stream is not None and self._supervisor.has_workers:
             self._look_ahead(mover, slot, window)
 
     def _look_ahead(self, mover: Mover, present: Slot, window: Window) -> None:

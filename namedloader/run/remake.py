@@ -6,32 +6,30 @@ import dataclasses
 
 from ..device.transfer import Mover
 from ..inspection import is_stateful
-from ..order.kinds import order_for
+from ..plan.parts import Plan
+from ..plan.refusals import require_repeatable
 from ..read.fetcher import Fetcher
-from ..read.records import Start
 from ..read.status import IDLE
 from ..resume.accessors import undisturbed
 from ..resume.generators import SavedGlobalRng
-from ..resume.position import EpochSeeds, Position, SourcePosition
-from ..settings import Settings
+from ..resume.position import EpochSeeds, Position, SourcePosition, Start
 from ..wrappers import detached_dataset, detached_sampler, set_epoch_of
 
 
-def remade_batch(settings: Settings, step: int, epoch: int) -> object:
+def remade_batch(plan: Plan, step: int, epoch: int) -> object:
     """Works on copies of the sampler and the dataset, since a loop may be using them."""
-    if settings.options.seed is None:
-        raise ValueError("batch_at() needs seed=, since nothing else makes a batch repeatable.")
-    if settings.recipe.has_position:
-        raise ValueError(
-            "batch_at() needs a map-style dataset with no state of its own, since any other's "
-            "batches depend on those before them. Resume from a state instead."
-        )
-    sampler, dataset = detached_sampler(settings.sampler), detached_dataset(settings.recipe.dataset)
-    settings = dataclasses.replace(settings, sampler=sampler, num_workers=0)
+    require_repeatable(plan)
+    sampler, dataset = (
+        detached_sampler(plan.ordering.sampler),
+        detached_dataset(plan.source.dataset),
+    )
+    ordering = dataclasses.replace(plan.ordering, sampler=sampler)
+    source = dataclasses.replace(plan.source, dataset=dataset)
+    plan = dataclasses.replace(plan, ordering=ordering, source=source)
     with undisturbed(sampler), undisturbed(dataset):
         set_epoch_of(sampler, epoch)
         set_epoch_of(dataset, epoch)
-        order = order_for(settings, SavedGlobalRng(), lambda key, text: None)
+        order = plan.schedule(SavedGlobalRng(), lambda key, text: None)
         order.begin(Position(EpochSeeds(epoch)))
         order.skip(step)
         task, snapshot = order.next_task(), order.snapshot()
@@ -43,12 +41,12 @@ def remade_batch(settings: Settings, step: int, epoch: int) -> object:
             )
         if task is None:
             raise IndexError(f"epoch {epoch} has no step {step}. Steps count from 0 in each epoch.")
-        fetcher = Fetcher(settings.recipe._replace(dataset=dataset), 0, [0, IDLE])
+        fetcher = Fetcher(plan.recipe, 0, [0, IDLE])
         fetcher.begin(Start(0, "epoch", SourcePosition(), None, None, None, False))
         delivery = fetcher.fetch(task)
     if delivery.outcome != "batch":
         raise delivery.error or IndexError(f"every sample of step {step} is skipped.")
-    if settings.target is None:
+    if plan.workers.target is None:
         return delivery.batch
-    mover = Mover(settings.target)
+    mover = Mover(plan.workers.target)
     return mover.finish(mover.start(delivery.batch))

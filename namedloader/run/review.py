@@ -6,13 +6,13 @@ import warnings
 
 from ..errors import add_note, release_frames
 from ..inspection import has_method
+from ..plan.parts import Plan
 from ..read.duplicates import Comparison
 from ..read.records import Delivery
 from ..read.status import shown
 from ..resume.lanes import LaneReport, Lanes
 from ..resume.position import Position, Task
-from ..settings import Settings
-from .diagnosis import Death
+from ..workers.diagnosis import Death
 from .history import History
 from .stats import Stats
 
@@ -20,15 +20,16 @@ from .stats import Stats
 class Review:
     """Judges the deliveries of one epoch. Judging one twice does no harm."""
 
-    def __init__(self, settings: Settings, history: History, stats: Stats, skipped: int) -> None:
-        self._settings, self._history, self._stats = settings, history, stats
+    def __init__(self, plan: Plan, history: History, stats: Stats, skipped: int) -> None:
+        self._plan, self._history, self._stats = plan, history, stats
         self._skipped_before_resume = skipped
-        recipe = settings.recipe
         # Either of these may seed a worker's generators anew. Several workers are compared instead.
-        may_reseed = recipe.worker_init_fn is not None or has_method(recipe.dataset, "set_epoch")
-        goes_on = settings.is_persistent or recipe.has_position
-        is_copied_anew = settings.num_workers == 1 and not (goes_on or may_reseed)
-        self._comparison = Comparison(recipe.is_seeded, is_copied_anew)
+        may_reseed = plan.workers.init_fn is not None or has_method(
+            plan.source.dataset, "set_epoch"
+        )
+        goes_on = plan.workers.is_persistent or plan.source.has_position
+        is_copied_anew = plan.workers.count == 1 and not (goes_on or may_reseed)
+        self._comparison = Comparison(plan.batching.is_seeded, is_copied_anew)
 
     def show_warnings(self, delivery: Delivery) -> None:
         repeats = self._comparison.warnings(delivery.worker, delivery.fingerprints or {})
@@ -38,10 +39,10 @@ class Review:
     def judge(self, task: Task, delivery: Delivery, position: Position) -> None:
         self.show_warnings(delivery)
         if isinstance(delivery.error, Death):
-            delivery.error = delivery.error.explained(task, self._settings.recipe)
+            delivery.error = delivery.error.explained(task, self._plan.source)
         if delivery.lane is not None and delivery.skipped and position.lanes is not None:
             _drop_known_failures(delivery, delivery.lane, position.lanes)
-        listed, limit = self._stats.skipped, self._settings.options.max_skipped
+        listed, limit = self._stats.skipped, self._plan.batching.max_skipped
         for count, skipped in enumerate(delivery.skipped or (), position.skipped + 1):
             index, error = skipped
             if count > limit:
@@ -54,13 +55,11 @@ class Review:
                 listed.append(skipped)
                 text = f"sample {shown(index)} is skipped ({count} of at most {limit}). {reason}"
                 warnings.warn(text, stacklevel=4)
-        settings = self._settings
-        is_kept_in_step = settings.recipe.is_stream or settings.options.uneven == "keep"
-        may_leave_out = settings.ranks.world_size == 1 or (settings.divides and is_kept_in_step)
-        if delivery.outcome == "nothing" and not may_leave_out:
+        plan = self._plan
+        if delivery.outcome == "nothing" and not plan.ordering.may_leave_out_batch:
             remedy = (
                 "since no other sample that was tried could serve as filler"
-                if settings.recipe.fills
+                if plan.batching.fills
                 else "or let ranks= make filler with uneven='pad'"
             )
             error = RuntimeError(
@@ -73,7 +72,7 @@ class Review:
     def check_length(self, reported: int, count: int) -> None:
         if count > reported:
             text = (
-                f"Length of IterableDataset {self._settings.recipe.dataset} was reported to be "
+                f"Length of IterableDataset {self._plan.source.dataset} was reported to be "
                 f"{reported}, but {count} samples have been fetched. Correct its __len__; with "
                 "workers, check that each reads only its own share."
             )

@@ -6,9 +6,10 @@ import dataclasses
 import reprlib
 from typing import NamedTuple
 
-from ..read.records import Delivery, Skipped, Slow
+from ..read.records import Delivery
+from ..sources.samples import Skipped
+from ..sources.timing import MOST_SLOW, Slow
 
-MOST_SLOW = 5
 _BOTTLENECK_FRACTION = 0.1
 _OUTLIER_FACTOR = 5
 _GROWTH_ADVICE = (

@@ -13,11 +13,10 @@ from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from time import perf_counter
 
-from ..inspection import is_stateful
-from ..read.records import Delivery, Reason, Start
+from ..plan.parts import Plan
+from ..read.records import Delivery
 from ..resume.generators import SavedGlobalRng, derived
-from ..resume.position import Position, SourcePosition
-from ..settings import Settings
+from ..resume.position import Position, Reason, SourcePosition, Start
 from ..workers.inline import Inline
 from ..workers.pin_thread import Pinned
 from ..workers.pool import STOP_SECONDS, Activity, Workers
@@ -34,10 +33,11 @@ _runs = itertools.count(1)
 class Supervisor:
     """Owns the pool of workers, which may last for many epochs, and keeps their window full."""
 
+    _plan: Plan
     _window: Window
 
-    def __init__(self, settings: Settings, saved_rng: SavedGlobalRng) -> None:
-        self._settings, self._saved_rng = settings, saved_rng
+    def __init__(self, saved_rng: SavedGlobalRng) -> None:
+        self._saved_rng, self.has_workers = saved_rng, False
         self._pool: Workers | None = None
         self._stop_pool: Callable[[], object] = tuple
         self._needs_restart = False
@@ -55,9 +55,9 @@ class Supervisor:
     def finish_epoch(self) -> bool:
         """Wait for the open tasks of an epoch that was left early, so that their memory can serve
         the next. Return whether the workers can."""
-        if self._pool is None or self.needs_restart() or not self._settings.num_workers:
+        if self._pool is None or self.needs_restart() or not self.has_workers:
             return False
-        if self._settings.recipe.overlaps_batches:  # The next Start makes them drop their reads.
+        if self._plan.source.overlaps_batches:  # The next Start makes them drop their reads.
             return not self._window.has_lost_a_worker()
         window, deadline = self._window, perf_counter() + STOP_SECONDS
         while any(slot.delivery is None for slot in window.open.values()):
@@ -66,10 +66,13 @@ class Supervisor:
             self.collect(deadline - perf_counter())
         return not window.has_lost_a_worker()
 
-    def begin(self, window: Window, position: Position, reason: Reason, is_warm: bool) -> None:
+    def begin(
+        self, plan: Plan, window: Window, position: Position, reason: Reason, is_warm: bool
+    ) -> None:
         """Bring the workers to the position, and hand them the window's open tasks."""
         self._needs_restart = True
-        self._window, self._run = window, next(_runs)
+        self._plan, self._window, self._run = plan, window, next(_runs)
+        self.has_workers = plan.workers.count > 0
         window.drop_deliveries()
         if self._pool is None or not is_warm:
             self._stop_pool()
@@ -83,28 +86,34 @@ class Supervisor:
         self._needs_restart = False
 
     def _new_pool(self, position: Position) -> Workers:
-        settings, seeds = self._settings, position.seeds
-        if not settings.num_workers:
-            return Inline(settings.recipe, self._saved_rng)
+        plan, seeds = self._plan, position.seeds
+        if not plan.workers.count:
+            return Inline(plan.recipe, self._saved_rng)
         pool: Workers
-        if settings.uses_processes:
-            pool = Processes(settings, seeds.base_seed or 0, seeds.pipe_seed)
+        if plan.workers.uses_processes:
+            pool = Processes(
+                plan.recipe,
+                plan.workers,
+                plan.tasks_in_flight(),
+                seeds.base_seed or 0,
+                seeds.pipe_seed,
+            )
         else:
-            pool = Threads(settings.recipe, settings.num_workers)
-        return pool if settings.pins_for is None else Pinned(pool, settings.pins_for)
+            pool = Threads(plan.recipe, plan.workers.count)
+        return pool if plan.workers.pins_for is None else Pinned(pool, plan.workers.pins_for)
 
     def _starts(self, position: Position, reason: Reason, is_warm: bool) -> list[Start]:
-        settings, seeds, recipe = self._settings, position.seeds, self._settings.recipe
+        plan, seeds, source = self._plan, position.seeds, self._plan.source
         is_opening = position.phase == "before" and reason != "restart"
         # A new process's dataset is the one that was built, unless it keeps a state of its own.
-        can_differ = is_warm or not settings.num_workers or is_stateful(recipe.dataset)
-        has_threads = settings.num_workers > 0 and not settings.uses_processes
-        wants_report = is_opening and recipe.has_position and can_differ and not has_threads
-        is_unheard = (is_warm and settings.uses_processes) or (
+        can_differ = is_warm or not plan.workers.count or source.state_holder is not None
+        has_threads = plan.workers.count > 0 and not plan.workers.uses_processes
+        wants_report = is_opening and source.has_position and can_differ and not has_threads
+        is_unheard = (is_warm and plan.workers.uses_processes) or (
             reason != "epoch" and position.phase == "before"
         )
-        epoch_seed, starts = settings.seed_of(seeds.epoch), []
-        for worker in range(max(settings.num_workers, 1)):
+        epoch_seed, starts = plan.ordering.seed_of(seeds.epoch), []
+        for worker in range(count := max(plan.workers.count, 1)):
             has_copy = worker < len(position.readers)
             start = Start(
                 run=self._run,
@@ -115,8 +124,8 @@ class Supervisor:
                 epoch=seeds.epoch if seeds.was_set and is_unheard and has_copy else None,
                 wants_report=wants_report,
                 epoch_number=seeds.epoch,
-                abandons_earlier=recipe.overlaps_batches,
-                lanes=position.lanes and position.lanes.of_worker(worker, settings.copies),
+                abandons_earlier=source.overlaps_batches,
+                lanes=position.lanes and position.lanes.of_worker(worker, count),
             )
             starts.append(start)
         return starts
@@ -166,7 +175,7 @@ class Supervisor:
     def collect(self, seconds: float) -> bool:
         """Wait, and put what has come into the window. Return whether anything has."""
         assert self._pool is not None
-        if self._settings.num_workers:
+        if self.has_workers:
             self._pool.wait(min(max(seconds, 0), _LONGEST_WAIT_SECONDS))
         self._needs_restart = True
         deliveries = self._pool.collect()

@@ -14,8 +14,8 @@ import stat
 from typing import NamedTuple
 
 from ..cpus import usable_cpus
+from ..plan.parts import Plan
 from ..resume.lanes import Lanes
-from ..settings import Settings
 from .stats import Stats
 
 _FIRST_WORKERS = 2
@@ -58,23 +58,6 @@ def first_count(num_workers: int | str) -> int:
     return min(_FIRST_WORKERS, usable_cpus())
 
 
-def require_tunable(settings: Settings) -> None:
-    """The batches must not depend on the choice."""
-    if settings.options.worker_method == "thread":
-        raise ValueError("num_workers='auto' chooses processes. Drop worker_method='thread'.")
-    if settings.recipe.depends_on_workers:
-        raise ValueError(
-            "num_workers='auto' needs batches that do not depend on the number of workers, but "
-            "each worker has its own copy of a stream, or of a dataset's state. Give a number, or "
-            "read the files with Shards."
-        )
-    if settings.options.seed is None:
-        raise ValueError(
-            "num_workers='auto' needs seed=, so that the batches' random numbers do not depend on "
-            "its choice. Pass seed=0, or any other number."
-        )
-
-
 class Tuner:
     """One loader's choice, which lasts from epoch to epoch."""
 
@@ -90,7 +73,7 @@ class Tuner:
         self._unsettled = max(count, 1)  # A worker's first batch includes its start.
         self._sums, self._longest_step = Times(), 0.0
 
-    def observe(self, before: Times, now: Times, settings: Settings, lanes: Lanes | None) -> None:
+    def observe(self, before: Times, now: Times, plan: Plan, lanes: Lanes | None) -> None:
         """Take in what an epoch's sums have gained, and review the choice if that is due."""
         gained = Times._make(map(operator.sub, now, before))
         if self._unsettled > 0:
@@ -107,10 +90,10 @@ class Tuner:
             # The longest step may have compiled the model, or saved a checkpoint.
             step = (sums.step - self._longest_step) / (batches - 1)
             self._most = min(usable_cpus(), len(lanes.positions)) if lanes else usable_cpus()
-            self._review(Times._make(s / batches for s in sums)._replace(step=step), settings)
+            self._review(Times._make(s / batches for s in sums)._replace(step=step), plan)
 
-    def _review(self, batch: Times, settings: Settings) -> None:
-        count = self._instead_of_workers(batch, settings) if self.count else self._workers(batch)
+    def _review(self, batch: Times, plan: Plan) -> None:
+        count = self._instead_of_workers(batch, plan) if self.count else self._workers(batch)
         if count == self.count:
             self._is_new, self._sums, self._longest_step = False, Times(), 0.0
             self.pause = _PAUSE_SECONDS
@@ -118,8 +101,8 @@ class Tuner:
             self._changes += 1
             self._choose(count)
 
-    def _instead_of_workers(self, batch: Times, settings: Settings) -> int:
-        if not _needs_workers(settings) and batch.work <= max(batch.wait, _NEGLIGIBLE * batch.step):
+    def _instead_of_workers(self, batch: Times, plan: Plan) -> int:
+        if not _needs_workers(plan) and batch.work <= max(batch.wait, _NEGLIGIBLE * batch.step):
             self._with_workers, self._sockets = batch, None
             return 0
         fewest, plenty = self._enough(batch, _MOST_BUSY), self._enough(batch, _SPARE_BUSY)
@@ -155,11 +138,10 @@ class Tuner:
         return not _open_sockets() <= (self._sockets or set())
 
 
-def _needs_workers(settings: Settings) -> bool:
+def _needs_workers(plan: Plan) -> bool:
     """Without one, these options would do nothing, or their work would fall to the loop."""
-    recipe = settings.recipe
-    options = recipe.worker_init_fn, recipe.concurrent_reads, settings.timeout, settings.pins_for
-    return any(options)
+    workers = plan.workers
+    return any([workers.init_fn, plan.source.concurrent_reads, workers.timeout, workers.pins_for])
 
 
 def _open_sockets() -> set[int]:

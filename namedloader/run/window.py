@@ -10,11 +10,11 @@ from collections import deque
 from dataclasses import dataclass
 
 from ..device.transfer import Transfer
-from ..order.base import Order
-from ..read.draws import needs_fixed_workers
+from ..order.base import Schedule
+from ..plan.parts import Plan
+from ..read.draws import own_generators
 from ..read.records import Delivery
 from ..resume.position import Position, SourcePosition, Task
-from ..settings import Settings
 
 # While one batch is late, the workers that are free go on, up to this many times the window.
 _MOST_WINDOWS = 4
@@ -35,28 +35,30 @@ class Slot:
 class Window:
     """Draws tasks from the order, gives each a worker, and says which delivery is due."""
 
-    def __init__(self, order: Order, settings: Settings, position: Position) -> None:
-        self._order, self._settings = order, settings
+    def __init__(self, order: Schedule, plan: Plan, position: Position) -> None:
+        self._order, self._plan = order, plan
         self.open: dict[int, Slot] = {}
         self.drawn = position.order  # The order's position after the last task that was drawn.
         self._already_delivered = set(position.ahead)
         self._deaths: dict[int, Delivery] = {}
         self._retired: set[int] = set()
         self._is_drawing = self.is_exhausted = False
-        self.size = settings.window()  # How many tasks should be open.
+        self.size = plan.tasks_in_flight()  # How many tasks should be open.
         # Under `concurrent_reads=` the size follows from that of the latest batches.
-        self._calls = deque[int](maxlen=_AVERAGED) if settings.recipe.overlaps_batches else None
+        self._calls = deque[int](maxlen=_AVERAGED) if plan.source.overlaps_batches else None
         self._plan_dealing()
 
     def _plan_dealing(self) -> None:
-        settings = self._settings
+        plan = self._plan
         # Where no batch depends on who makes it, a task goes to whichever worker is free.
-        is_seeded = settings.options.seed is not None
-        is_interchangeable = is_seeded or not settings.uses_processes
-        self._balances = is_interchangeable and not settings.recipe.has_position
-        if self._balances and is_seeded and settings.num_workers > 1:
-            self._balances = not needs_fixed_workers(settings.recipe)
-        self._stretches = self._balances and is_seeded and settings.num_workers > 1
+        is_seeded = plan.ordering.seed is not None
+        is_interchangeable = is_seeded or not plan.workers.uses_processes
+        self._balances = is_interchangeable and not plan.source.has_position
+        if self._balances and is_seeded and plan.workers.count > 1:
+            # A worker_init_fn may give each worker a generator that this process never sees.
+            has_init_fn = plan.workers.init_fn is not None
+            self._balances = not (has_init_fn or own_generators(plan.source, plan.batching))
+        self._stretches = self._balances and is_seeded and plan.workers.count > 1
 
     # ---- tasks out ----
 
@@ -71,11 +73,11 @@ class Window:
             if task is not None and task.number not in self._already_delivered:
                 if before.start is not after.start:
                     before = before._replace(start=after.start, carried=after.carried)
-                worker = self._worker_for(task) if self._settings.num_workers > 1 else 0
+                worker = self._worker_for(task) if self._plan.workers.count > 1 else 0
                 slot = Slot(task, worker, before)
                 if (calls := self._calls) is not None:
-                    calls.append(self._settings.recipe.calls_for(task.indices))
-                    self.size = self._settings.window(sum(calls) / len(calls))
+                    calls.append(self._plan.source.calls_for(task))
+                    self.size = self._plan.tasks_in_flight(sum(calls) / len(calls))
             # No call from here on, so that an interrupt finds all of this done or none of it.
             if slot is not None:
                 self.open[slot.task.number] = slot
@@ -92,21 +94,22 @@ class Window:
         return slot
 
     def _worker_for(self, task: Task) -> int:
-        workers, slots = self._order.workers_for(task), self.open.values()
+        workers, slots = self._order.workers_for(task, self._plan.workers.count), self.open.values()
         if self._balances:
             return min(workers, key=[s.worker for s in slots if s.delivery is None].count)
-        if self._settings.in_order:
+        if self._plan.workers.in_order:
             return workers[0]
         leaving = next((slot for slot in slots if slot.delivery is not None), None)
         return min(workers, key=[s.worker for s in slots if s is not leaving].count)
 
-    def reassign(self) -> None:
-        """Deal the open tasks to another number of workers."""
+    def reassign(self, plan: Plan) -> None:
+        """Deal the open tasks to the workers of this plan."""
+        self._plan = plan
         self._plan_dealing()
         calls = self._calls
-        self.size = self._settings.window(sum(calls) / len(calls) if calls else 1)
+        self.size = self._plan.tasks_in_flight(sum(calls) / len(calls) if calls else 1)
         for slot in self.open.values():
-            slot.worker = self._order.workers_for(slot.task)[0]
+            slot.worker = self._order.workers_for(slot.task, plan.workers.count or 1)[0]
 
     def is_short_of_work(self) -> bool:
         """Whether workers are idle that could go on past a late batch."""
@@ -138,7 +141,7 @@ class Window:
             if slot is not after:
                 if slot.delivery is not None:
                     return slot
-                if self._settings.in_order:
+                if self._plan.workers.in_order:
                     break
         # A death does not wait its turn: another worker may be stuck on a lock that it held.
         for slot in self.open.values() if self._deaths and after is None else ():

@@ -30,7 +30,7 @@ class AnyOf(list[str]):
 
 
 class Fingerprint(NamedTuple):
-    """The arguments on which a position depends. A value that is a dict has an item for each source.
+    """The arguments on which a position depends. A dict among them has an item for each source.
 
     :param always: these must be the same for any position.
     :param within_epoch: these may change between two epochs.

@@ -24,7 +24,19 @@ _OF_SOURCE = re.compile(r"(length|list of files)(?: of (.+))?", re.DOTALL)
 
 
 def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
-    return stored | {"loader": upgraded_fingerprint(stored["loader"])}
+    """Change a position in place, and return it."""
+    stored["loader"] = upgraded_fingerprint(stored["loader"])
+    for source in (stored["order"], *stored["readers"]):
+        while source is not None:
+            for own in filter(None, (source["state"], source["opening_state"])):
+                own.append(None)  # No state was taken while a batcher held samples.
+            source = source["earlier"]
+    for lane in stored["lanes"]["lanes"] if stored["lanes"] else ():
+        lane["held_sources"], lane["held_ordinals"] = lane.pop("held")
+        lane["taken"], lane["sources"] = lane.pop("draws"), lane.pop("feeds")
+        for source in lane["sources"]:
+            source["taken"], source["block_states"] = source.pop("drawn"), []
+    return stored
 
 
 def upgraded_fingerprint(old: dict[str, Any]) -> dict[str, Any]:

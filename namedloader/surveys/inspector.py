@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import traceback
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch.utils.data import get_worker_info
 
+from ..batching.reader import Inspector
 from ..collate.context import CollateError
-from ..read.reader import Inspector, Read
 from ..read.status import shown
+from ..sources.samples import Read
 from .measure import Measure, Measurer
 from .results import Finding, WorkerIndex
 
@@ -45,7 +46,9 @@ class SampleInspector(Inspector):
         if read.error is not None:
             if read.before_error is None:
                 raise read.error
-            items, index = self(read.before_error[0]).items, self._index(read.before_error[1])
+            index = self._index(cast(range, read.before_error.indices).stop)
+            read.before_error.skip_nones()
+            items = self(read.before_error).items
             text = f"raises {_words(read.error)} (which ends the stream)"
             last = Observation(index, (), Finding(index, "error", (), text), False, True)
             return Observations([*items, last])

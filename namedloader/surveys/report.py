@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..read.records import Slow
+from ..sources.timing import Slow
 from ..tensor.arrays import Array
 from ..tensor.containers import Path
 from . import display

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator, Sized
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from ..data.corpus import corpus_of
 from ..inspection import has_method
 from ..loader import Indexable, NamedDataLoader
 from ..resume.generators import preserving_globals
+from ..sources.lane import corpus_of
 from ..wrappers import is_async
 from .inspector import Observations, SampleInspector
 from .report import Survey

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from ..read.reader import Abandoned
-from ..read.records import Delivery, Start
-from ..resume.position import Task
+from ..read.records import Delivery
+from ..resume.position import Start, Task
+from ..sources.host import Abandoned
 
 # A Delivery stands in the place of a task that could not be sent.
 Request = Start | Task | Delivery

@@ -7,21 +7,20 @@ from collections import deque
 from collections.abc import Iterator
 
 from ..read.fetcher import Fetcher, seed_data_pipe
-from ..read.recipe import Recipe
-from ..read.records import Delivery, Start
+from ..read.records import Delivery
 from ..read.status import IDLE
 from ..resume.generators import SavedGlobalRng
-from ..resume.position import Task
-from .pool import Workers, shard_by_rank
+from ..resume.position import Start, Task
+from .pool import Recipe, Workers, shard_by_rank
 
 
 class Inline(Workers):
     """Fetches only when it is asked to collect, since the dataset may use the global generators."""
 
     def __init__(self, recipe: Recipe, saved_rng: SavedGlobalRng) -> None:
-        self._dataset = recipe.dataset
+        self._dataset = recipe.source.dataset
         self._tasks, self._unseen = deque[Task](), deque[Task]()
-        self._reads_ahead = recipe.overlaps_batches
+        self._reads_ahead = recipe.source.overlaps_batches
         coming = functools.partial(_drained, self._unseen)
         self._fetcher = Fetcher(recipe, 0, [0, IDLE], None, saved_rng, coming)
         self._report: Delivery | None = None

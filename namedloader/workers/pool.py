@@ -5,17 +5,58 @@ from __future__ import annotations
 import contextlib
 import queue
 from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 
+from ..batching.reader import Batching
 from ..ranks import process_group
-from ..read.records import Delivery, Start
-from ..resume.position import Task
+from ..read.duplicates import Watch
+from ..read.records import Delivery
+from ..resume.position import Start, Task
+from ..sources.kinds import Source
 
 # How long a worker may take over its last task when it is stopped.
 STOP_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Staffing:
+    """How many workers there are, of which kind, and where their batches go."""
+
+    count: int
+    in_threads: bool
+    prefetch_factor: int
+    in_order: bool
+    is_persistent: bool
+    timeout: float
+    context: Any  # A multiprocessing context, or the module.
+    init_fn: Callable[[int], None] | None
+    watch: type[Watch] | None  # It notices workers that repeat each other.
+    target: torch.device | None = None
+    pins_for: torch.device | None = None
+
+    @property
+    def uses_processes(self) -> bool:
+        return self.count > 0 and not self.in_threads
+
+    @property
+    def copies(self) -> int:
+        """How many copies of the dataset there are, each with a position of its own."""
+        return self.count if self.uses_processes else 1
+
+
+class Recipe(NamedTuple):
+    """The parts of a plan that a worker needs to make batches."""
+
+    source: Source
+    batching: Batching
+    worker_init_fn: Callable[[int], None] | None
+    watch: type[Watch] | None
 
 
 class Activity(NamedTuple):

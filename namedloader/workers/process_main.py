@@ -19,17 +19,17 @@ from ..errors import add_note
 from ..notices import send_notices_to
 from ..ranks import Ranks
 from ..read.fetcher import Fetcher, seed_data_pipe
-from ..read.recipe import Recipe
-from ..read.records import Delivery, Start
+from ..read.records import Delivery
 from ..read.status import IDLE, PLACE, SENDING, STARTING, WorkerStatus, shown
-from ..resume.position import Task
-from ..run.memory import MemoryWatch
+from ..resume.position import Start, Task
 from ..transport.arguments import Arguments, unpickled
 from ..transport.failures import note_unsendable_field, without_unsendable_attributes
 from ..transport.memory import Source
 from ..transport.worker_end import HungUp, WorkerEnd
 from .file_offsets import separate_file_offsets
 from .inbox import Inbox, Request
+from .memory_watch import MemoryWatch
+from .pool import Recipe
 from .thread_limits import limit_library_threads
 
 # Asks a worker for its stack. By default it is ignored, so it cannot kill one that is starting.
@@ -84,7 +84,9 @@ class _Loop:
         pickled = end.receive_bytes() if given is None else bytearray()
         try:
             self._recipe = self._unpickled(pickled) if given is None else given.value
-            shared_files = None if given is None else separate_file_offsets(self._recipe.dataset)
+            shared_files = (
+                None if given is None else separate_file_offsets(self._recipe.source.dataset)
+            )
             self._fetcher = self._set_up(self._recipe)
             send_notices_to(self._fetcher.warn)
             if shared_files is not None:
@@ -101,10 +103,10 @@ class _Loop:
 
     def _set_up(self, recipe: Recipe) -> Fetcher:
         number, workers, base_seed, pipe_seed, (rank, world_size) = self._identity
-        become_worker(number, workers, base_seed, recipe.dataset)
+        become_worker(number, workers, base_seed, recipe.source.dataset)
         limit_library_threads()
-        seed_data_pipe(recipe.dataset, pipe_seed)
-        if isinstance(recipe.dataset, (IterDataPipe, MapDataPipe)):
+        seed_data_pipe(recipe.source.dataset, pipe_seed)
+        if isinstance(recipe.source.dataset, (IterDataPipe, MapDataPipe)):
             shard_data_pipe(world_size, rank, number)
         if recipe.worker_init_fn is not None:
             recipe.worker_init_fn(number)
@@ -136,7 +138,7 @@ class _Loop:
             self._failure = None
             try:
                 if self._epochs:
-                    seed_data_pipe(self._recipe.dataset, start.pipe_seed)
+                    seed_data_pipe(self._recipe.source.dataset, start.pipe_seed)
                 self._epochs += 1
                 report = self._fetcher.begin(start)
             except Exception as error:

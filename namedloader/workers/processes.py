@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import selectors
 import socket
 import time
@@ -11,19 +12,18 @@ from multiprocessing.process import BaseProcess
 
 from ..errors import add_note, recurs
 from ..ranks import process_group
-from ..read.records import Delivery, Start
+from ..read.records import Delivery
 from ..read.status import PLACE, STARTING, TASK
-from ..resume.position import Task
-from ..run.diagnosis import Death
-from ..settings import Settings
+from ..resume.position import Start, Task
 from ..tensor.containers import ATOMS
 from ..transport.arguments import Arguments
 from ..transport.channel import new_selector
 from ..transport.link import Link
 from ..transport.loans import Ledger
 from ..transport.packing import pack
+from .diagnosis import Death
 from .file_offsets import record_file_offsets
-from .pool import STOP_SECONDS, Activity, Workers
+from .pool import STOP_SECONDS, Activity, Recipe, Staffing, Workers
 from .process_main import STACK_SIGNAL, Identity, work
 from .thread_limits import blas_libraries
 
@@ -45,12 +45,12 @@ class _Worker:
         self.stacks, self._far_stacks = socket.socketpair()
         self.is_gone = False
 
-    def start(self, settings: Settings, base_seed: int, pipe_seed: int | None) -> None:
-        identity = Identity(
-            self.number, settings.num_workers, base_seed, pipe_seed, process_group()
-        )
-        link, arguments = self.link, Arguments(settings.recipe, settings.context)
-        process = settings.context.Process(
+    def start(
+        self, recipe: Recipe, staffing: Staffing, base_seed: int, pipe_seed: int | None
+    ) -> None:
+        identity = Identity(self.number, staffing.count, base_seed, pipe_seed, process_group())
+        link, arguments = self.link, Arguments(recipe, staffing.context)
+        process = staffing.context.Process(
             target=work,
             args=(identity, link.far_end, link.source, self._far_stacks, arguments),
             daemon=True,
@@ -60,10 +60,11 @@ class _Worker:
         try:
             process.start()
         except Exception as error:
-            if arguments.unpicklable:
+            # The path begins with the part of the recipe that holds the user's argument.
+            if path := re.sub(r"^(source|batching)\.", "", arguments.unpicklable):
                 add_note(
                     error,
-                    f"{arguments.unpicklable} cannot be pickled, which it must be for workers that "
+                    f"{path} cannot be pickled, which it must be for workers that "
                     "are not forked. Create or open it on first use, in the worker, or pass "
                     "worker_method='thread'.",
                 )
@@ -111,18 +112,25 @@ class _Worker:
 class Processes(Workers):
     """Worker processes, each with its own copy of the dataset and its own socket."""
 
-    def __init__(self, settings: Settings, base_seed: int, pipe_seed: int | None) -> None:
-        self._pins = settings.pins_for is not None
+    def __init__(
+        self,
+        recipe: Recipe,
+        staffing: Staffing,
+        in_flight: int,
+        base_seed: int,
+        pipe_seed: int | None,
+    ) -> None:
+        self._pins = staffing.pins_for is not None
         self._workers: list[_Worker] = []
         self._selector = new_selector()
         self._readable: list[_Worker] = []
         self._is_closing = self._was_wait_short = False
         blas_libraries()  # Forked workers then need not search for them.
-        ledger = Ledger(settings.window())
+        ledger = Ledger(in_flight)
         try:
-            for number in range(settings.num_workers):
+            for number in range(staffing.count):
                 self._workers.append(worker := _Worker(number, ledger))
-                worker.start(settings, base_seed, pipe_seed)
+                worker.start(recipe, staffing, base_seed, pipe_seed)
                 self._selector.register(worker.link.channel.socket, selectors.EVENT_READ, worker)
         except BaseException:
             self.close()

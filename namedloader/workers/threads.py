@@ -12,20 +12,19 @@ import traceback
 import torch
 
 from ..read.fetcher import Fetcher
-from ..read.reader import Abandoned
-from ..read.recipe import Recipe
-from ..read.records import Delivery, Start
+from ..read.records import Delivery
 from ..read.status import IDLE, PLACE, STARTING, TASK
-from ..resume.position import Task
+from ..resume.position import Start, Task
+from ..sources.host import Abandoned
 from .inbox import Inbox
-from .pool import STOP_SECONDS, Activity, Mailbox, Workers, shard_by_rank
+from .pool import STOP_SECONDS, Activity, Mailbox, Recipe, Workers, shard_by_rank
 
 
 class Threads(Workers):
     """Threads that share the loop's dataset, each with a queue of its own."""
 
     def __init__(self, recipe: Recipe, count: int) -> None:
-        shard_by_rank(recipe.dataset)
+        shard_by_rank(recipe.source.dataset)
         self._recipe, self._mailbox = recipe, Mailbox()
         self._is_closed = False
         self._statuses = [[0, STARTING] for _ in range(count)]

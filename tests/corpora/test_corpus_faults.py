@@ -1,12 +1,17 @@
 """A corpus goes on rightly after an interrupt, a worker's death, or a pickled loader."""
 
+import contextlib
 import functools
+import gc
 import os
 import pickle
 import signal
 
+import psutil
 import pytest
 from corpora import ids, loaders_of, plain, read_lines, run, shards
+
+from namedloader import Budget, NamedDataLoader, Shards
 
 
 def read_until_marked(mark, fault, path):
@@ -80,3 +85,29 @@ def test_a_pickled_loader_goes_on_with_the_next_epoch(tmp_path):
     (loader,) = loaders_of(shards(tmp_path, [30, 30]), 1)
     run([loader])
     assert run([pickle.loads(pickle.dumps(loader))]) == run([loader])
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "worker_method": "thread"}], ids=len)
+def test_a_read_error_leaves_no_file_open(tmp_path, options):
+    def read(path):
+        for record in read_lines(path):
+            yield 1 // (record["id"] - 1500)
+
+    with contextlib.suppress(ZeroDivisionError):
+        list(NamedDataLoader(shards(tmp_path, [200] * 8, read=read), 10, **options))
+    gc.collect()
+    assert not [file for file in psutil.Process().open_files() if str(tmp_path) in file.path]
+
+
+@pytest.mark.parametrize(
+    ("make", "text"),
+    [
+        (lambda: NamedDataLoader(Shards(["a"], list), ranks=(0, 10**9)), "up to 16,384 ranks"),
+        (lambda: NamedDataLoader([0], num_workers=10**5), "at most 1,024"),
+        (lambda: NamedDataLoader([0], num_workers=1, prefetch_factor=10**12), "Lower it"),
+        (lambda: Budget("time", 8, window=10**12), "held in memory"),
+    ],
+)
+def test_an_absurd_size_is_refused_at_once(make, text):
+    with pytest.raises(ValueError, match=text):
+        make()

@@ -8,7 +8,7 @@ import torch
 import xarray
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import IterableDataset, WeightedRandomSampler, get_worker_info
+from torch.utils.data import DistributedSampler, IterableDataset, get_worker_info
 
 from namedloader import Budget, Check, CollateError, NamedDataLoader, Pack, named, names_of, unnamed
 from support import CARRIERS, assert_named, with_names
@@ -205,9 +205,10 @@ def test_an_attention_mask_beside_positions_gets_a_warning():
         ({"budget": Budget("time", 9, sizes=[3])}, "needs batch_size"),
         ({"collate_fn": list}, "batch_transform="),
         ({"pad": "time"}, "is packed"),
-        ({"sampler": WeightedRandomSampler([1], 1)}, "WeightedRandomSampler"),
+        ({"sampler": DistributedSampler([1], 1, 0)}, "cannot follow a DistributedSampler"),
+        ({"sampler": itertools.count()}, "count has no __len__"),
+        ({"sampler": range(10**15)}, "gives 1,000,000,000,000,000"),
         ({"batch_size": 2**30}, "Lower batch_size"),
-        ({"worker_method": "thread"}, "processes"),
     ],
 )
 def test_what_cannot_be_packed_is_refused(options, text):
@@ -230,3 +231,53 @@ def test_what_cannot_be_packed_is_refused(options, text):
 def test_bad_arguments_are_refused(make):
     with pytest.raises((TypeError, ValueError), match=r"[Pp]ack|field"):
         make()
+
+
+def test_a_sampler_chooses_the_samples_and_their_order():
+    by_name = {name: {"ids": [ord(name)]} for name in "abcdef"}
+    options = {"names": NAMES, "pack": Pack("time", 4)}
+    assert tokens_in(NamedDataLoader(by_name, sampler=list("fbfa"), **options)) == list(b"fbfa")
+
+
+def test_the_lanes_go_through_a_samplers_order_together():
+    rows, sampler = [{"ids": [n]} for n in range(801)], range(800, 0, -1)
+    loader = NamedDataLoader(
+        rows, sampler=sampler, names=NAMES, pack=Pack("time", 10), ranks=(0, 1)
+    )
+    assert sorted(tokens_in(itertools.islice(loader, 8))) == list(range(721, 801))
+
+
+def test_a_sampler_that_does_not_repeat_itself_cannot_resume():
+    class Unrepeatable:
+        def __len__(self):
+            return 30
+
+        def __iter__(self):
+            return iter(np.random.default_rng().permutation(30).tolist())
+
+    options = {"sampler": Unrepeatable(), "names": NAMES, "pack": Pack("time", 4)}
+    first, later = (NamedDataLoader(documents([3] * 30), **options) for _ in range(2))
+    next(iter(first))
+    later.load_state_dict(first.state_dict())
+    with pytest.raises(RuntimeError, match="did not repeat its order"):
+        iter(later)
+
+
+@pytest.mark.parametrize("options", [{"ranks": (0, 1)}, {"seed": 0}, {}], ids=str)
+def test_a_generator_decides_the_order(options):
+    def order(seed):
+        shuffling = {"shuffle": True, "generator": torch.Generator().manual_seed(seed)}
+        packing = {"names": NAMES, "pack": Pack("time", 4)}
+        return tokens_in(NamedDataLoader(documents([1] * 64), **shuffling, **packing, **options))
+
+    assert order(1) == order(1) != order(2)
+
+
+def test_a_dataset_whose_getitems_returns_a_whole_batch_is_read_by_the_row():
+    class Columns(list):
+        def __getitems__(self, indices):
+            return {"ids": [self[index]["ids"] for index in indices]}
+
+    samples = documents([3, 4, 2])
+    loader = NamedDataLoader(Columns(samples), names=NAMES, pack=Pack("time", 4))
+    assert tokens_in(loader) == tokens_in(samples)

@@ -9,8 +9,8 @@ from accelerate import Accelerator
 
 from namedloader import Budget, NamedDataLoader, Pack, unnamed
 from namedloader.integrations import prepare, skip_first_batches
-from namedloader.integrations.options import REAPPLIED
-from namedloader.settings import RunOptions
+from namedloader.integrations.rebuilds import REAPPLIED
+from namedloader.plan.loader_options import Options
 from support import Calls
 
 SIZES = [1 + i % 4 for i in range(11)]
@@ -63,7 +63,7 @@ def values(batches):
 
 def test_every_option_is_tried():
     parameters = inspect.signature(NamedDataLoader.__init__).parameters
-    assert {name for name in RunOptions._fields if name in parameters} <= set(USES)
+    assert {name for name in Options._fields if name in parameters} <= set(USES)
 
 
 @pytest.mark.parametrize("cls", [NamedDataLoader, Forwarding])
@@ -72,7 +72,7 @@ def test_lightning_keeps_it(name, cls):
     trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
     found = trainer.predict(Predictor(), loader := loader_with(name, cls))
     assert trainer.predict_dataloaders is not loader
-    assert trainer.predict_dataloaders._run_options() == loader._run_options()
+    assert trainer.predict_dataloaders._loader_options == loader._loader_options
     assert trainer.predict_dataloaders.stats().is_tuned == (name == "num_workers")
     assert values(found) == values(loader_with(name))
 
@@ -85,7 +85,7 @@ def test_our_prepare_and_skipping_keep_it(name):
     assert values(rest) == values(loader_with(name))[1:]
     assert rest.stats().is_tuned == (name == "num_workers")
     # A budget may be in the batch sampler alone.
-    assert name == "budget" or rest._run_options() == original._run_options()
+    assert name == "budget" or rest._loader_options[:-1] == original._loader_options[:-1]
 
 
 @pytest.mark.parametrize("name", sorted(set(USES).difference(REAPPLIED)))

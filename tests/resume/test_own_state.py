@@ -169,3 +169,9 @@ def test_a_state_for_a_dataset_that_has_none():
 
     with pytest.raises(ValueError, match="Plain, which has no load_state_dict"):
         iter(loaded(state_after(NamedDataLoader(Endless()), 2), Plain()))
+
+
+def test_index_goes_on_after_a_stream_has_loaded_its_own_state():
+    first, later = (NamedDataLoader(Endless(), 2, index="id") for _ in range(2))
+    later.load_state_dict(state_after(first, 2))
+    assert next(iter(later))[1].tolist() == [4, 5]

@@ -157,7 +157,7 @@ class Simulation:
 
     def __init__(self, monkeypatch, cores=8, **options):
         monkeypatch.setattr(tuning, "usable_cpus", lambda: cores)
-        self.settings = NamedDataLoader(range(4), seed=0, **options)._run_settings()
+        self.plan = NamedDataLoader(range(4), seed=0, **options)._loader_plan()
         self.tuner = tuning.Tuner(tuning.first_count("auto"))
         self.changes = 0
 
@@ -167,7 +167,7 @@ class Simulation:
             self.tuner.before_reading()
             wait = max((work + 0.1) / count - step, 0.3) if count else work
             times = tuning.Times(1, step / 1e3, wait / 1e3, work / 1e3, 0.0001 * bool(count))
-            self.tuner.observe(tuning.Times(), times, self.settings, None)
+            self.tuner.observe(tuning.Times(), times, self.plan, None)
             self.changes += count != self.tuner.count
         return self.tuner.count
 

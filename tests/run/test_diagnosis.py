@@ -154,7 +154,7 @@ def test_statistics(workers):
 
 
 def test_a_slow_sample_among_very_quick_ones_is_found(monkeypatch):
-    monkeypatch.setattr("namedloader.read.reader._QUICK_SAMPLE_SECONDS", 0.05)
+    monkeypatch.setattr("namedloader.sources.timing._QUICK_SAMPLE_SECONDS", 0.05)
     dataset = Calls(lambda i: time.sleep(0.3 * (i in (101, 105))) or i, 120)
     loader = NamedDataLoader(dataset, 2)
     list(loader)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import signal
 
-from ..read.recipe import Recipe
-from ..read.status import doing
 from ..resume.position import Task
+from ..sources.kinds import Source
 from ..workers.pool import Activity
 
 
@@ -17,7 +16,7 @@ class Death(Exception):
         super().__init__(pid, exit_code, activity)
         self.pid, self.exit_code, self.activity = pid, exit_code, activity
 
-    def explained(self, task: Task, recipe: Recipe) -> RuntimeError:
+    def explained(self, task: Task, source: Source) -> RuntimeError:
         code = self.exit_code or 0
         if code >= 0:
             cause = f"with exit code {code}"
@@ -26,9 +25,9 @@ class Death(Exception):
             cause = f"killed by signal: {signal.strsignal(-code)} ({name})"
         text = (
             f"DataLoader worker (pid {self.pid}) exited unexpectedly, {cause}, "
-            f"while {doing(self.activity.task, self.activity.place, task, recipe)}."
+            f"while {source.doing(self.activity.task, self.activity.place, task)}."
         )
-        if recipe.concurrent_reads:
+        if source.concurrent_reads:
             text += " Under concurrent_reads=, any read that was going on may be the cause."
         if code == -getattr(signal, "SIGKILL", 0) != 0:
             text += (
@@ -40,7 +39,7 @@ class Death(Exception):
         return RuntimeError(text)
 
 
-def stuck(activity: Activity, task: Task, recipe: Recipe) -> str:
+def stuck(activity: Activity, task: Task, source: Source) -> str:
     stack = f" Its Python stack:\n{activity.stack}" if activity.stack else ""
-    busy = doing(activity.task, activity.place, task, recipe)
+    busy = source.doing(activity.task, activity.place, task)
     return f"It is waiting for {activity.label}, which is {busy}.{stack}"

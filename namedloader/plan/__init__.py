@@ -1,0 +1,1 @@
+"""Turns a loader's arguments into a frozen Plan, or refuses them."""

@@ -1,0 +1,1 @@
+"""Says which task is next, and which tasks are this rank's."""

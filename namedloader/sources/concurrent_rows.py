@@ -1,0 +1,149 @@
+"""Reads the rows of a map-style dataset under `concurrent_reads=`.
+
+The calls begin as soon as their keys are known, and their results are taken in order. Everything
+that follows the read is therefore the same as without the option.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+from ..read.calls import Call, Calls, Result
+from ..read.status import PLACE, READING
+from ..resume.accessors import GLOBALS
+from .host import Abandoned, Host
+from .rows import Places, RowReader, is_listed, note_index
+from .samples import Read
+
+Waiting = Callable[[RowReader], None] | None
+
+# How often a reader that waits for a sample looks for new tasks, and for the end of the loop.
+_POLL_SECONDS = 0.005
+# Reading the global generators costs as much as a small batch. So this many batches are watched at
+# first, and afterwards one in this many.
+_WATCHED_BATCHES = 32
+
+
+class ConcurrentRowReader(RowReader):
+    """Reads the rows of this batch, and of the batches that it expects, at the same time.
+
+    :param while_waiting: is called again and again while a row is late, and may call `expect`.
+        Without it, an error waits for the batch's other calls, so that none is left running.
+    """
+
+    def __init__(
+        self, dataset: Any, host: Host, goes_on: bool, calls: Calls, while_waiting: Waiting
+    ) -> None:
+        super().__init__(dataset, host, goes_on)
+        self._calls, self._while_waiting, self._batches = calls, while_waiting, 0
+        self._begun: dict[Hashable, list[Call]] = {}
+        weakref.finalize(self, _cancel, self._begun.values())
+
+    def close(self) -> None:
+        _cancel(self._begun.values())
+
+    def expect(self, ticket: Hashable, keys: Any, one_by_one: bool = False) -> None:
+        if ticket not in self._begun:
+            dataset, inner = self._way_to(keys, one_by_one)
+            method = dataset.__getitems__ if inner is None else dataset.__getitem__
+            self._begun[ticket] = self._calls.start(method, [keys] if inner is None else inner)
+
+    def read(
+        self,
+        ticket: Hashable,
+        keys: Any,
+        indices: Any = None,
+        places: Places = None,
+        one_by_one: bool = False,
+    ) -> Read:
+        keys = keys if is_listed(keys) or getattr(self._base, "__getitems__", None) else list(keys)
+        self.expect(ticket, keys, one_by_one)
+        calls, indices = self._begun[ticket], keys if indices is None else indices
+        self._batches += 1
+        is_due = self._batches < _WATCHED_BATCHES or self._batches % _WATCHED_BATCHES == 0
+        before = GLOBALS.peek(GLOBALS) if is_due and self._host.is_seeded else None
+        try:
+            self._look_around()
+            if self._way_to(keys, one_by_one)[1] is None:
+                read = self._whole(calls[0], keys, indices, places)
+            else:
+                read = self._samples(calls, indices, places)
+        except Abandoned as error:
+            return Read((), indices, error=error)
+        finally:
+            _cancel([self._begun.pop(ticket)])
+        if before is not None and before != GLOBALS.peek(GLOBALS):
+            self._host.context.warn(
+                "concurrent draws",
+                "the dataset draws from the global random generators, which concurrent_reads= "
+                "makes it do in no fixed order, so seed= cannot repeat its batches. Draw in "
+                "batch_transform= or collate_fn, or from a generator seeded with the index.",
+            )
+        return read
+
+    def _look_around(self) -> None:
+        if self._while_waiting is not None:
+            self._while_waiting(self)
+
+    def _result(self, call: Call) -> Result:
+        while (result := call.wait(_POLL_SECONDS)) is None:
+            self._look_around()
+        if result.error is None or isinstance(result.error, Exception):
+            return result
+        raise result.error
+
+    def _samples(self, calls: list[Call], indices: Any, places: Places) -> Read:
+        status, timer = self._host.status, self._host.timer
+        results, failures = list[Result](), dict[int, Exception]()
+        for status[PLACE], call in zip(places or itertools.count(), calls, strict=False):
+            at, result = len(results), self._result(call)
+            results.append(result)
+            if isinstance(result.error, Exception):
+                note_index(result.error, indices[at])
+                if not self._goes_on:
+                    if self._while_waiting is None:  # The dataset's state may be asked for next.
+                        deque(map(self._result, calls), maxlen=0)
+                    return Read((), indices, error=result.error)
+                failures[at] = result.error
+        stamps = [0.0, *itertools.accumulate(result.seconds for result in results)]
+        timer.note_batch(stamps, indices)
+        timer.call_seconds += stamps[-1]
+        return Read([result.value for result in results], indices, failures=failures)
+
+    def _whole(self, call: Call, keys: Any, indices: Any, places: Places) -> Read:
+        self._host.status[PLACE] = READING
+        samples, error, seconds = self._result(call)
+        if isinstance(error, Exception):
+            return self._traced(error, keys, indices, places)
+        self._host.timer.note(indices, seconds)
+        self._host.timer.call_seconds += seconds
+        return Read(samples, indices)
+
+    def _get_items(self, keys: Sequence[object]) -> object:
+        value, error, _ = self._result(self._calls.start(self._dataset.__getitems__, [keys])[0])
+        if error is not None:
+            raise error
+        return value
+
+
+def _cancel(batches: Iterable[list[Call]]) -> None:
+    for call in itertools.chain.from_iterable(batches):
+        call.cancel()
+
+
+def row_reader(
+    dataset: object,
+    host: Host,
+    calls: Calls | None,
+    while_waiting: Waiting = None,
+    *,
+    goes_on: bool,
+    by_column: bool = False,
+) -> RowReader:
+    if calls is None:
+        return RowReader(dataset, host, goes_on, by_column)
+    return ConcurrentRowReader(dataset, host, goes_on, calls, while_waiting)

@@ -1,0 +1,58 @@
+"""What a source needs of the worker, thread or loop in which it is read."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+from ..collate.context import CollateContext, Destination
+from ..read.status import IDLE, WorkerStatus
+from ..read.transforms import TransformSeeder
+from ..resume.generators import SavedGlobalRng
+from ..resume.position import Task
+from ..resume.seeding import Seeded, seed_globals
+from .timing import SampleTimer
+
+UNSEEDED = contextlib.nullcontext()
+
+# Gives each task that waits behind the present one, once. It raises Abandoned if the loop has left.
+Coming = Callable[[], Iterable[Task]]
+
+
+class Abandoned(Exception):
+    """Nobody waits any more for the batch that is being made."""
+
+
+@dataclass
+class Host:
+    """The defaults serve a source that is read outside our loader."""
+
+    status: WorkerStatus = field(default_factory=lambda: [0, IDLE])
+    context: CollateContext = field(
+        default_factory=lambda: CollateContext(Destination.CALLER, lambda key, text: None)
+    )
+    is_private: bool = False  # Whether it has a process, and so the global generators, to itself.
+    is_seeded: bool = False
+    saved_rng: SavedGlobalRng = field(default_factory=SavedGlobalRng)
+    coming: Coming = tuple
+    transforms: TransformSeeder = field(default_factory=lambda: TransformSeeder(None))
+    timer: SampleTimer = field(default_factory=SampleTimer)
+
+    def seeding(self, seed: int, indices: object = None) -> AbstractContextManager[object]:
+        """:param indices: the indices that will be read, if they are known."""
+        if self.transforms.is_needed():
+            return self._seeding_all(seed, indices)
+        return self._seeding_globals(seed)
+
+    @contextlib.contextmanager
+    def _seeding_all(self, seed: int, indices: object) -> Iterator[None]:
+        with self._seeding_globals(seed), self.transforms.seeding(seed, indices):
+            yield
+
+    def _seeding_globals(self, seed: int) -> AbstractContextManager[object]:
+        if not self.is_private:
+            return Seeded(seed)
+        seed_globals(seed)
+        return UNSEEDED

@@ -1,0 +1,136 @@
+"""What the rest of the loader may know about each kind of source, without asking for its kind."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ..data.corpus import Corpus
+from ..inspection import Stateful, is_stateful
+from ..read.status import COLLATING, IDLE, READING, SENDING, STARTING, shown
+from ..resume.own_state import own_state
+from ..resume.position import SourcePosition, Task
+from ..wrappers import behind_subsets, state_holder
+from .rows import is_listed
+
+_STAGES = {READING: "reading", COLLATING: "collating", SENDING: "sending"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A dataset and the options for reading it. Each worker process gets a copy."""
+
+    dataset: Any  # Whatever DataLoader takes: anything that can be indexed, or an IterableDataset.
+    concurrent_reads: int = 0
+    is_read_ahead: bool = False  # A framework takes each batch from this process one step early.
+
+    #: Whether a task names its samples, so that any batch can be made without those before it.
+    is_indexed: ClassVar[bool] = False
+    #: Whether the dataset, and not the loader, decides what each rank and worker gets.
+    divides_itself: ClassVar[bool] = False
+
+    @functools.cached_property
+    def state_holder(self) -> Stateful | None:
+        return state_holder(self.dataset)
+
+    @property
+    def has_position(self) -> bool:
+        """Whether a copy of the source remembers what it has read."""
+        return not self.is_indexed or self.state_holder is not None
+
+    @functools.cached_property
+    def overlaps_batches(self) -> bool:
+        """Whether the reads of a task begin before the tasks ahead of it are done."""
+        # A dataset's own state must not include the reads of a later batch.
+        return self.concurrent_reads > 0 and not self.has_position
+
+    @property
+    def dataset_to_seed(self) -> object:
+        """The dataset whose transforms are seeded for each batch, or None.
+
+        With `concurrent_reads=`, several samples are made at once, so the loader cannot seed them.
+        """
+        return None if self.concurrent_reads else self.dataset
+
+    def present_position(self) -> SourcePosition | None:
+        """Ask a dataset that is read in this process for its own state, if it has one."""
+        state = own_state(1, source=self.state_holder)
+        return None if state is None else SourcePosition(1).with_state(state)
+
+    def calls_for(self, task: Task) -> int:
+        """How many calls of the dataset read the task's batch."""
+        return 1
+
+    def doing(self, number: int, place: int, task: Task) -> str:
+        """Put a worker's status into words. `task` is the open task that it should be making."""
+        if place in (STARTING, IDLE):
+            return "starting" if place == STARTING else "between batches"
+        others = ", and others at the same time" if self.concurrent_reads > 1 else ""
+        sample = self._sample_at(number, place, task) if place >= 0 else None
+        return f"reading {sample}{others}" if sample else self._doing_batch(number, place, task)
+
+    def _sample_at(self, number: int, place: int, task: Task) -> str | None:
+        raise NotImplementedError
+
+    def _doing_batch(self, number: int, place: int, task: Task) -> str:
+        return f"{_STAGES[place]} a batch"
+
+
+@dataclass(frozen=True)
+class IndexedSource(Source):
+    """A map-style dataset whose batches a sampler chooses."""
+
+    is_batched: bool = True
+    is_indexed = True
+
+    def calls_for(self, task: Task) -> int:
+        is_one_call = bool(getattr(behind_subsets(self.dataset)[1], "__getitems__", None))
+        is_many = self.is_batched and not is_one_call and is_listed(task.indices)
+        return len(task.indices) if is_many else 1
+
+    def _sample_at(self, number: int, place: int, task: Task) -> str | None:
+        indices = task.indices if self.is_batched else [task.indices]
+        is_known = number == task.number and isinstance(indices, Sequence) and place < len(indices)
+        return f"index {shown(indices[place])}" if is_known else None
+
+    def _doing_batch(self, number: int, place: int, task: Task) -> str:
+        if number != task.number:
+            return "finishing a batch of the epoch before"
+        indices = task.indices if self.is_batched else [task.indices]
+        return f"{_STAGES.get(place, 'reading')} the batch of indices {shown(indices)}"
+
+
+@dataclass(frozen=True)
+class StreamSource(Source):
+    """A user's `IterableDataset`. Its own state can be taken only between two batches."""
+
+    divides_itself = True
+
+    @functools.cached_property
+    def state_holder(self) -> Stateful | None:
+        return self.dataset if is_stateful(self.dataset) else None
+
+    def present_position(self) -> None:
+        return None
+
+    def _sample_at(self, number: int, place: int, task: Task) -> str:
+        return f"sample {place} of its stream"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusSource(Source):
+    """`Shards`, a `Mix` or a packed dataset, which the loader reads in lanes."""
+
+    corpus: Corpus
+    shuffles: bool
+    seeds_reads: bool  # False in threads, which share the global generators.
+
+    @property
+    def dataset_to_seed(self) -> None:
+        """A corpus seeds its transforms itself, for each block of samples that it reads."""
+        return None
+
+    def _sample_at(self, number: int, place: int, task: Task) -> str:
+        return self.corpus.described(place)

@@ -1,0 +1,70 @@
+"""Reads a user's `IterableDataset`, which decides its own order and divides itself."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Iterator
+from time import perf_counter
+
+from ..errors import add_note
+from ..read.status import PLACE
+from .host import Host
+from .samples import Cursor, EndOfTask, Item, Read
+
+
+class StreamCursor(Cursor):
+    """A sample's index is its position among the samples that this copy of the stream has given."""
+
+    def __init__(self, iterator: Iterator[object], host: Host, may_skip: bool) -> None:
+        super().__init__(may_skip)
+        self._iterator, self._host = iterator, host
+        self.count = 0  # How many samples the stream has been asked for, good or bad.
+
+    def index_of(self, item: Item) -> object:
+        return item[3]
+
+    def indices_of(self, items: list[Item]) -> list[object]:
+        return [item[3] for item in items]
+
+    def next(self) -> Item | None:
+        items: list[Item] = []
+        while not (items or self.has_ended):
+            self.take(items, 1)
+            self._end_task_if_full()
+        return items[0] if items else None
+
+    def take(self, items: list[Item], count: int) -> None:
+        """A bad sample counts as one of the `count`, so it leaves its batch short.
+
+        A stored position counts batches, so this must not change.
+        """
+        status, timer, iterator = self._host.status, self._host.timer, self._iterator
+        samples: list[object] = []
+        failures: dict[int, Exception] = {}
+        first, stamps, is_timed = self.count, [perf_counter()], timer.timed_batches > 0
+        for status[PLACE] in range(first, first if self.has_ended else first + count):
+            try:
+                samples.append(next(iterator))
+            except StopIteration:
+                self.has_ended = True
+                break
+            except Exception as error:
+                self.count = first + len(samples) + 1
+                add_note(error, f"The stream raised this for its sample {self.count - 1}.")
+                # A generator that has raised is over, and skipping would hide the rest of it.
+                if not self.may_skip or inspect.isgenerator(iterator):
+                    before = Read(samples, range(first, self.count - 1), failures=failures)
+                    raise EndOfTask(Read((), (), error=error, before_error=before)) from None
+                failures[len(samples)] = error
+                samples.append(None)
+            if is_timed:
+                stamps.append(perf_counter())
+        self.count = first + len(samples)
+        read = Read(samples, range(first, self.count), failures=failures)
+        if samples:
+            timer.note_batch(stamps, read.indices)
+        if self.may_skip:
+            read.skip_nones()
+            self.skipped += read.skipped or ()
+        items += zip(read.samples, itertools.repeat(0), read.indices, read.indices)  # type: ignore[arg-type]
