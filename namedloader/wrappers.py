@@ -17,7 +17,8 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from .inspection import Found, Stateful, attributes_of, has_method, is_stateful
+from .inspection import Found, Stateful, has_method, is_stateful
+from .tensor.containers import attributes_of
 
 T = TypeVar("T")
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
 from ..errors import add_note
-from ..resume.accessors import GLOBALS, accessors_of
+from ..foreign.saved_attributes import accessors_of
+from ..resume.accessors import GLOBALS
 from ..resume.cursor import Recorder
 from ..resume.digests import Digest, crc_of_items
 from ..resume.generators import derived, preserving_globals

@@ -6,9 +6,8 @@ import contextlib
 import threading
 from typing import NamedTuple
 
-from ..inspection import is_generator
 from ..read.search import reachable
-from ..resume.accessors import GLOBALS, generator_accessor
+from ..resume.accessors import GLOBALS, generator_accessor, is_generator
 
 # By a global generator's name, or by the path to one that the dataset holds.
 States = dict[str, object]

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from .._torch_private import has_own_dispatch, subclasses_disabled
-from ..inspection import attributes_of
 from ..tensor.base import is_dense
 from ..tensor.containers import (
     ATOMS,
+    attributes_of,
     format_path,
     is_tensor,
     leaves,

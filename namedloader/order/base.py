@@ -14,9 +14,10 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from ..batching.reader import Batching
 from ..collate.context import Warn
+from ..foreign.saved_attributes import SettableEpoch
 from ..inspection import length_of
 from ..ranks import Ranks, RanksOption, Uneven, resolved
-from ..resume.accessors import Readings, Role, SettableEpoch, StateAccessors, generator_accessor
+from ..resume.accessors import Readings, Role, StateAccessors, generator_accessor
 from ..resume.generators import SavedGlobalRng, derived
 from ..resume.lanes import Lanes
 from ..resume.position import BatchSizes, EpochSeeds, Position, Resumption, SourcePosition, Task

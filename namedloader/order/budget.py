@@ -15,8 +15,8 @@ from torch.utils import data
 from ..collate.budget import Budget, Sizing, dims_of, spelled
 from ..collate.collator import NamedCollate
 from ..collate.grouping import Groups, crc_of, shuffled
+from ..foreign.saved_attributes import undisturbed
 from ..ranks import Ranks, process_group
-from ..resume.accessors import undisturbed
 from ..tensor.arrays import Array
 from ..wrappers import detached_sampler, layers_of
 

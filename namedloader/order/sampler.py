@@ -12,9 +12,10 @@ from types import WrapperDescriptorType
 
 from torch.utils import data
 
+from ..foreign.saved_attributes import accessors_of
 from ..ranks import Ranks
 from ..resume import version_1
-from ..resume.accessors import GLOBALS, Role, StateAccessors, accessors_of
+from ..resume.accessors import GLOBALS, Role, StateAccessors
 from ..resume.cursor import Recorder
 from ..resume.digests import Digest, crc_of_items
 from ..resume.generators import derived, preserving_globals

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from torch.utils import data
 
-from ..inspection import attributes_of
 from ..resume.position import Position
+from ..tensor.containers import attributes_of
 from ..wrappers import layers_of
 from .base import Ordering
 from .budget import BudgetBatches

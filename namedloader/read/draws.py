@@ -12,8 +12,7 @@ import numpy as np
 import torch
 
 from ..batching.reader import Batching
-from ..inspection import Generator, is_generator
-from ..resume.accessors import generator_accessor
+from ..resume.accessors import Generator, generator_accessor, is_generator
 from ..sources.kinds import Source
 from ..wrappers import with_members
 from .duplicates import DRAWN, TRANSFORM, Fingerprints, Watch

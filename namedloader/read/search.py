@@ -18,7 +18,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..inspection import Found, attributes_of, is_generator
+from ..inspection import Found
+from ..resume.accessors import is_generator
+from ..tensor.containers import attributes_of
 from ..wrappers import members_of
 
 _DEEPEST = 5

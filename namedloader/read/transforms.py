@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from ..inspection import Found, has_method, is_generator
-from ..resume.accessors import generator_accessor
+from ..inspection import Found, has_method
+from ..resume.accessors import generator_accessor, is_generator
 from ..resume.generators import derived
 from ..wrappers import inner_indices, with_members
 from .search import reachable

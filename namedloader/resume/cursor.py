@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from ..foreign.saved_attributes import accessors_of
 from ..inspection import is_stateful
-from .accessors import Readings, Role, accessors_of
+from .accessors import Readings, Role
 from .digests import Digest
 from .own_state import OwnState, StateSchedule, own_state
 from .position import EpochStartState, SourcePosition

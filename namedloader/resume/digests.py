@@ -17,9 +17,9 @@ import numpy as np
 from torch import Tensor
 
 from .._torch_private import is_intercepted, subclasses_disabled
-from ..inspection import attributes_of
 from ..tensor.arrays import ADDRESS_SPACE
 from ..tensor.base import is_dense
+from ..tensor.containers import attributes_of
 from ..tensor.named_tensor import NamedTensor
 
 # Digests are taken as the loop waits, so only a part of each large value is read.

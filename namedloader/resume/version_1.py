@@ -13,9 +13,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ..inspection import Generator
 from ..state.version_2 import upgraded_fingerprint
-from .accessors import Readings, generator_accessor
+from .accessors import Generator, Readings, generator_accessor
 from .digests import Digest
 from .own_state import OwnState
 from .position import EpochSeeds, EpochStartState, Position, Resumption, SourcePosition

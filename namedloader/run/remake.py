@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 
 from ..device.transfer import Mover
+from ..foreign.saved_attributes import undisturbed
 from ..inspection import is_stateful
 from ..plan.parts import Plan
 from ..plan.refusals import require_repeatable
 from ..read.fetcher import Fetcher
 from ..read.status import IDLE
-from ..resume.accessors import undisturbed
 from ..resume.generators import SavedGlobalRng
 from ..resume.position import EpochSeeds, Position, SourcePosition, Start
 from ..wrappers import detached_dataset, detached_sampler, set_epoch_of

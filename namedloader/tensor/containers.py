@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
+import types
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
 from enum import Enum
 from typing import Any, TypeGuard
@@ -15,6 +17,7 @@ from .arrays import is_xarray_dataset
 
 Path = tuple[Any, ...]
 ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+_OPAQUE = (type, types.ModuleType, types.FunctionType, Tensor)
 
 
 class Kind(Enum):
@@ -187,3 +190,11 @@ def _format_step(key: object) -> str:
         return f"[{key!r}]"
     except Exception:
         return f"[<{type(key).__name__}>]"
+
+
+def attributes_of(value: object) -> dict[str, object]:
+    """A copy of `vars(value)` that bypasses `__getattribute__`. Empty if there is none."""
+    if type(value).__dictoffset__ and not issubclass(type(value), _OPAQUE):
+        with contextlib.suppress(Exception):
+            return dict(object.__getattribute__(value, "__dict__"))
+    return {}

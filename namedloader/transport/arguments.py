@@ -22,9 +22,15 @@ import torch
 from torch import UntypedStorage
 
 from .._torch_private import PROCESS_REDUCERS, is_mapped_file
-from ..inspection import attributes_of
 from ..tensor.arrays import ADDRESS_SPACE
-from ..tensor.containers import Attribute, Path, format_path, is_tensor, optional_attribute
+from ..tensor.containers import (
+    Attribute,
+    Path,
+    attributes_of,
+    format_path,
+    is_tensor,
+    optional_attribute,
+)
 from ..tensor.parts import PLAIN_TYPES
 from ..tensor.pickling import is_lazy, needs_our_reducer, reduce_tensor
 

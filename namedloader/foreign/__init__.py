@@ -1,0 +1,1 @@
+"""All code that looks into a user's objects."""

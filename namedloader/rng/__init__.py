@@ -1,0 +1,1 @@
+"""Seeds, random generators, and the keyed permutation."""
