@@ -7,13 +7,13 @@ from .collate.context import CollateError
 from .collate.options import Check, Concat, Pad
 from .collate.pack import Pack
 from .collate.uncollate import uncollate
-from .data.cached import Cached
-from .data.mix import Mix
-from .data.shards import Shards
-from .data.shared_list import SharedList
 from .loader import NamedDataLoader
 from .run.stats import Stats
 from .serialization import dumps, load, loads, save
+from .sources.cached import Cached
+from .sources.mix import Mix
+from .sources.shards import Shards
+from .sources.shared_list import SharedList
 from .surveys.run import survey
 from .tensor.carriers import named, names_of, unnamed
 from .tensor.contraction import contract

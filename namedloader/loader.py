@@ -19,20 +19,20 @@ from .collate.options import ConcatOption, PadOption
 from .collate.pack import Pack
 from .collate.transformed import BatchTransform, joined, transform_of
 from .device import targets
-from .order.base import Schedule
+from .foreign.wrappers import set_epoch_of
 from .plan.build import build_plan, install_budget, shuffles_as_corpus, with_devices
 from .plan.loader_options import KEYWORDS, Options, WorkerMethod, validated
 from .plan.parts import Plan
 from .plan.refusals import require_startable
 from .ranks import RanksOption, Uneven
-from .resume.position import SourcePosition
 from .run.checkpoint import Moment, load_state, saved_state
 from .run.history import History
 from .run.iterator import LoaderIterator, Planned
 from .run.remake import remade_batch
 from .run.stats import Stats
 from .run.tuning import Tuner, first_count
-from .wrappers import set_epoch_of
+from .schedule.ordering import Schedule
+from .state.position import SourcePosition
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

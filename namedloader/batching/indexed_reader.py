@@ -6,15 +6,15 @@ import functools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 
-from ..read.calls import Calls
-from ..read.stale import SizeWatch
-from ..resume.position import Start, Task
+from ..sources.calls import Calls
 from ..sources.concurrent_rows import row_reader
 from ..sources.host import UNSEEDED, Coming, Host
 from ..sources.kinds import Source
 from ..sources.rows import RowReader, is_listed
 from ..sources.samples import Read, Skipped
+from ..state.position import Start, Task
 from .reader import Batching, Reader
+from .size_watch import SizeWatch
 
 _MOST_SUBSTITUTES = 100
 

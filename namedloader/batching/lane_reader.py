@@ -6,15 +6,15 @@ import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
-from ..data.sources import Ranges
-from ..read.status import PLACE, READING
-from ..resume.generators import derived
-from ..resume.lanes import LaneReport
-from ..resume.position import Start, Task
+from ..rng.generators import derived
 from ..sources.host import UNSEEDED
 from ..sources.kinds import CorpusSource
 from ..sources.lane import Lane, open_ranges
+from ..sources.ranges import Ranges
 from ..sources.samples import Read
+from ..sources.status import PLACE, READING
+from ..state.lane_position import LaneReport
+from ..state.position import Start, Task
 from .batchers import Batch, Batcher
 from .reader import Reader
 

@@ -11,14 +11,14 @@ from ..collate.budget import Sizing
 from ..collate.collator import NamedCollate
 from ..collate.packed import PackCollate
 from ..collate.transformed import BatchTransform
-from ..inspection import Found
-from ..resume.lanes import LaneReport
-from ..resume.own_state import StateSchedule, own_state
-from ..resume.position import SourcePosition, Start, Task
+from ..foreign.inspection import Found
+from ..foreign.wrappers import set_epoch_of
 from ..sources.host import Host
 from ..sources.kinds import Source
 from ..sources.samples import Cursor, Read
-from ..wrappers import set_epoch_of
+from ..state.lane_position import LaneReport
+from ..state.own_state import StateSchedule, own_state
+from ..state.position import SourcePosition, Start, Task
 from .batchers import Batcher
 
 

@@ -9,17 +9,17 @@ from contextlib import AbstractContextManager
 
 from ..errors import add_note
 from ..foreign.saved_attributes import accessors_of
-from ..resume.accessors import GLOBALS
-from ..resume.cursor import Recorder
-from ..resume.digests import Digest, crc_of_items
-from ..resume.generators import derived, preserving_globals
-from ..resume.own_state import HeldSamples, OwnState
-from ..resume.position import SourcePosition, Start, Task
-from ..resume.replay import Cutter, Replayable
+from ..foreign.wrappers import set_epoch_of
+from ..rng.accessors import GLOBALS
+from ..rng.generators import derived, preserving_globals
 from ..sources.host import UNSEEDED, Host
 from ..sources.samples import EndOfTask, Item, Read
 from ..sources.streams import StreamCursor
-from ..wrappers import set_epoch_of
+from ..state.digests import Digest, crc_of_items
+from ..state.own_state import HeldSamples, OwnState
+from ..state.position import SourcePosition, Start, Task
+from ..state.recorder import Recorder
+from ..state.replay import Cutter, Replayable
 from .reader import Batching, Reader
 
 # A digest costs as much as collating a small batch. So after this many, one in this many has one.

@@ -16,11 +16,11 @@ from ..tensor.carriers import names_of
 from ..tensor.containers import leaves
 from ..tensor.names import validated
 from . import grouping
+from .by_shape import by_shape
 from .collator import NamedCollate, specs_of
 from .context import CollateContext, CollateError, Destination
 from .convert import Conversion
 from .grouping import Groups, Limits
-from .shapes import by_shape
 from .specs import Specs
 
 _LARGEST = 2**62

@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..inspection import has_method
-from ..read.search import reachable
-from ..resume.accessors import (
+from ..rng.accessors import (
     GLOBALS,
     Accessor,
     Role,
@@ -19,7 +17,9 @@ from ..resume.accessors import (
     is_generator,
 )
 from ..tensor.containers import attributes_of
-from ..wrappers import layers_of
+from .inspection import has_method
+from .search import reachable
+from .wrappers import layers_of
 
 
 class _Integer(Accessor):

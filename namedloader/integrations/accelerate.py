@@ -24,11 +24,11 @@ from torch.utils.data import (
 )
 
 from .._torch_private import index_sampler
-from ..inspection import length_of
+from ..foreign.inspection import length_of
+from ..foreign.wrappers import layers_of
 from ..loader import NamedDataLoader
-from ..resume.accessors import GLOBALS
-from ..resume.generators import preserving_globals
-from ..wrappers import layers_of
+from ..rng.accessors import GLOBALS
+from ..rng.generators import preserving_globals
 from .gathering import gather_exactly
 from .rebuilds import REAPPLIED, lost_in_rebuild
 

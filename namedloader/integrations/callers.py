@@ -16,13 +16,13 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DistributedSampler
 
-from ..inspection import is_stateful, length_of
+from ..foreign.inspection import is_stateful, length_of
+from ..foreign.wrappers import layers_of
 from ..loader import NamedDataLoader
 from ..plan.parts import Plan
-from ..resume.position import Resumption
 from ..run.checkpoint import Moment, load_state
 from ..run.history import History
-from ..wrappers import layers_of
+from ..state.position import Resumption
 from .gathering import gather_exactly
 from .rebuilds import lost_in_rebuild
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from ..inspection import length_of
-from ..order.budget import BudgetBatches
-from ..wrappers import layers_of
+from ..batching.budget_sampler import BudgetBatches
+from ..foreign.inspection import length_of
+from ..foreign.wrappers import layers_of
 
 
 def gather_exactly(accelerator: Any, trainer: Any = None) -> None:

@@ -10,10 +10,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..collate.collator import DEFAULTS, collator_behind
-from ..inspection import length_of
+from ..foreign.inspection import length_of
+from ..foreign.wrappers import layers_of
 from ..loader import NamedDataLoader
 from ..sources.lane import corpus_of
-from ..wrappers import layers_of
 from .accelerate import (
     batches_after,
     is_prepared,

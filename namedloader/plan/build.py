@@ -12,31 +12,31 @@ from torch.utils import data
 
 from .._torch_private import index_sampler
 from ..batching.batchers import Batcher, ByBudget, ByCount
+from ..batching.budget_sampler import BudgetBatches, budget_batches_in
 from ..batching.indexed_reader import IndexedReader
 from ..batching.lane_reader import LaneReader
+from ..batching.packers import FittingPacker, SplittingPacker
 from ..batching.reader import Batching, Reader
 from ..batching.stream_reader import StreamReader
 from ..collate.budget import Sizing
 from ..collate.collator import collator_behind
 from ..collate.packed import PackCollate
 from ..collate.transformed import collation_of, transform_of
-from ..data.corpus import Corpus
 from ..device import targets
-from ..inspection import length_of
-from ..order.base import Ordering, Schedule
-from ..order.budget import BudgetBatches, budget_batches_in
-from ..order.lanes import LaneSchedule, SampledLaneSchedule
-from ..order.sampler import SamplerSchedule
-from ..order.share import RankShare
+from ..foreign.inspection import length_of
 from ..ranks import Ranks, resolved
-from ..read.draws import GeneratorWatch
-from ..read.duplicates import StreamWatch, Watch
-from ..read.packers import FittingPacker, SplittingPacker
+from ..schedule.lanes import LaneSchedule, SampledLaneSchedule
+from ..schedule.ordering import Ordering, Schedule
+from ..schedule.rank_share import RankShare
+from ..schedule.sampler import SamplerSchedule
 from ..schedule.turns import StreamSchedule
+from ..sources.corpus import Corpus
 from ..sources.kinds import CorpusSource, IndexedSource, Source, StreamSource
 from ..sources.lane import corpus_of
 from ..sources.samples import Cursor
-from ..workers.pool import Staffing
+from ..workers.duplicates import StreamWatch, Watch
+from ..workers.interface import Staffing
+from ..workers.own_generators import GeneratorWatch
 from . import refusals
 from .loader_options import Options
 from .parts import Plan

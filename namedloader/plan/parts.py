@@ -10,10 +10,10 @@ from torch import distributed
 
 from ..batching.reader import Batching
 from ..collate.context import Warn
-from ..order.base import Ordering, Schedule
-from ..resume.generators import SavedGlobalRng
+from ..rng.generators import SavedGlobalRng
+from ..schedule.ordering import Ordering, Schedule
 from ..sources.kinds import Source
-from ..workers.pool import Recipe, Staffing
+from ..workers.interface import Recipe, Staffing
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,15 +7,15 @@ from typing import Any
 from torch.utils import data
 
 from .._torch_private import index_sampler
+from ..batching.budget_sampler import BudgetBatches
 from ..collate.budget import Budget
 from ..collate.collator import collator_behind
 from ..collate.pack import MOST_ELEMENTS
-from ..data.corpus import Corpus, Files
-from ..inspection import length_of
+from ..foreign.inspection import length_of
+from ..foreign.wrappers import layers_of
 from ..limits import memory_limit
-from ..order.budget import BudgetBatches
-from ..order.sampler import KNOWN_SAMPLERS
-from ..wrappers import layers_of
+from ..schedule.sampler import KNOWN_SAMPLERS
+from ..sources.corpus import Corpus, Files
 from .loader_options import Options
 from .parts import Plan
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from ..errors import add_note
-from ..order.base import Schedule
 from ..plan.parts import Plan
-from ..resume import stored
-from ..resume.accessors import Role
-from ..resume.position import Position, Resumption
+from ..rng.accessors import Role
+from ..schedule.ordering import Schedule
+from ..state import stored
+from ..state.position import Position, Resumption
 from .epoch import next_position
 from .history import History
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from torch.utils.data import IterDataPipe
 
 from .._torch_private import drawn_seed, seed_shared_by_ranks
-from ..order.base import Schedule
+from ..foreign.wrappers import set_epoch_of
 from ..plan.parts import Plan
-from ..resume.accessors import Readings
-from ..resume.generators import derived
-from ..resume.position import EpochSeeds, Position, Resumption, SourcePosition
-from ..wrappers import set_epoch_of
+from ..rng.accessors import Readings
+from ..rng.generators import derived
+from ..schedule.ordering import Schedule
+from ..state.position import EpochSeeds, Position, Resumption, SourcePosition
 from .history import History, Progress
 from .lane_replay import with_own_lanes
 

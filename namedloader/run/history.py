@@ -9,11 +9,11 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..resume.accessors import Readings
-from ..resume.generators import SavedGlobalRng
-from ..resume.position import Position, Resumption
-from ..resume.stored import State
-from .channel import Channel
+from ..rng.accessors import Readings
+from ..rng.generators import SavedGlobalRng
+from ..state.position import Position, Resumption
+from ..state.stored import State
+from .rank_channel import Channel
 from .stats import Stats
 from .tuning import Tuner
 

@@ -23,20 +23,20 @@ from .._torch_private import (
     profiler_label,
     subclasses_enabled,
 )
-from ..order.traps import warn_of_traps
 from ..plan.parts import Plan
-from ..read.records import Delivery
-from ..resume.position import Position, SourcePosition
+from ..state.position import Position, SourcePosition
+from ..workers.delivery import Delivery
 from ..workers.diagnosis import stuck
 from .epoch import opened_epoch
 from .history import History, Progress
+from .in_flight import Slot, Window
 from .lockstep import Leaving, agreement
 from .placement import Placement
+from .repeat_checks import warn_of_traps
 from .review import Review
 from .stats import Stats, add_delivery
 from .supervisor import Supervisor
 from .tuning import Times, Tuner
-from .window import Slot, Window
 
 T = TypeVar("T")
 

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from ..errors import add_note
 from ..plan.parts import Plan
 from ..ranks import Ranks
-from ..read.fetcher import Fetcher
-from ..read.status import IDLE
-from ..resume.lanes import LanePosition, Lanes, Stage
-from ..resume.position import SourcePosition, Start, Task
+from ..sources.status import IDLE
+from ..state.lane_position import LanePosition, Lanes, Stage
+from ..state.position import SourcePosition, Start, Task
+from ..workers.fetcher import Fetcher
 
 
 def with_own_lanes(plan: Plan, warn: Callable[[str, str], None], lanes: Lanes) -> Lanes:

@@ -11,13 +11,13 @@ from typing import Literal, NamedTuple
 
 from ..collate.extra_fields import split_off
 from ..collate.index import FILLER
-from ..order.base import Schedule
 from ..plan.parts import Plan
-from ..read.duplicates import fingerprint_of
-from ..read.records import Delivery
+from ..schedule.ordering import Schedule
 from ..serialization import dumps, loads
-from .channel import Channel, Message, Status
+from ..workers.delivery import Delivery
+from ..workers.duplicates import fingerprint_of
 from .history import History
+from .rank_channel import Channel, Message, Status
 
 Verdict = Literal["go on", "fill", "end"]
 

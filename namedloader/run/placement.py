@@ -6,11 +6,11 @@ import torch
 
 from ..device.transfer import Mover
 from ..errors import recurs
-from ..read.records import Delivery
+from ..workers.delivery import Delivery
+from ..workers.interface import Staffing
 from ..workers.pin_thread import pin
-from ..workers.pool import Staffing
+from .in_flight import Slot, Window
 from .supervisor import Supervisor
-from .window import Slot, Window
 
 
 class Placement:

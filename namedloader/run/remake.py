@@ -5,15 +5,15 @@ from __future__ import annotations
 import dataclasses
 
 from ..device.transfer import Mover
+from ..foreign.inspection import is_stateful
 from ..foreign.saved_attributes import undisturbed
-from ..inspection import is_stateful
+from ..foreign.wrappers import detached_dataset, detached_sampler, set_epoch_of
 from ..plan.parts import Plan
 from ..plan.refusals import require_repeatable
-from ..read.fetcher import Fetcher
-from ..read.status import IDLE
-from ..resume.generators import SavedGlobalRng
-from ..resume.position import EpochSeeds, Position, SourcePosition, Start
-from ..wrappers import detached_dataset, detached_sampler, set_epoch_of
+from ..rng.generators import SavedGlobalRng
+from ..sources.status import IDLE
+from ..state.position import EpochSeeds, Position, SourcePosition, Start
+from ..workers.fetcher import Fetcher
 
 
 def remade_batch(plan: Plan, step: int, epoch: int) -> object:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import warnings
 
 from ..errors import add_note, release_frames
-from ..inspection import has_method
+from ..foreign.inspection import has_method
 from ..plan.parts import Plan
-from ..read.duplicates import Comparison
-from ..read.records import Delivery
-from ..read.status import shown
-from ..resume.lanes import LaneReport, Lanes
-from ..resume.position import Position, Task
+from ..sources.status import shown
+from ..state.lane_position import LaneReport, Lanes
+from ..state.position import Position, Task
+from ..workers.delivery import Delivery
 from ..workers.diagnosis import Death
+from ..workers.duplicates import Comparison
 from .history import History
 from .stats import Stats
 

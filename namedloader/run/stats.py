@@ -6,9 +6,9 @@ import dataclasses
 import reprlib
 from typing import NamedTuple
 
-from ..read.records import Delivery
 from ..sources.samples import Skipped
 from ..sources.timing import MOST_SLOW, Slow
+from ..workers.delivery import Delivery
 
 _BOTTLENECK_FRACTION = 0.1
 _OUTLIER_FACTOR = 5

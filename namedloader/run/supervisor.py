@@ -14,15 +14,15 @@ from multiprocessing.process import BaseProcess
 from time import perf_counter
 
 from ..plan.parts import Plan
-from ..read.records import Delivery
-from ..resume.generators import SavedGlobalRng, derived
-from ..resume.position import Position, Reason, SourcePosition, Start
+from ..rng.generators import SavedGlobalRng, derived
+from ..state.position import Position, Reason, SourcePosition, Start
+from ..workers.delivery import Delivery
 from ..workers.inline import Inline
+from ..workers.interface import STOP_SECONDS, Activity, Workers
 from ..workers.pin_thread import Pinned
-from ..workers.pool import STOP_SECONDS, Activity, Workers
 from ..workers.processes import Processes
 from ..workers.threads import Threads
-from .window import Slot, Window
+from .in_flight import Slot, Window
 
 # A lock refuses a wait that is too long, such as that of timeout=inf.
 _LONGEST_WAIT_SECONDS = 3600.0

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ..cpus import usable_cpus
 from ..plan.parts import Plan
-from ..resume.lanes import Lanes
+from ..state.lane_position import Lanes
 from .stats import Stats
 
 _FIRST_WORKERS = 2

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ..order.base import Schedule
-from ..resume.accessors import GLOBALS, Role, StateAccessors
-from ..resume.position import Position, Resumption, SourcePosition, Task
+from ..rng.accessors import GLOBALS, Role, StateAccessors
 from ..state.fingerprint import Fingerprint
+from ..state.position import Position, Resumption, SourcePosition, Task
+from .ordering import Schedule
 
 
 class TurnSchedule(Schedule):

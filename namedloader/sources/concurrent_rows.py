@@ -12,12 +12,12 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
-from ..read.calls import Call, Calls, Result
-from ..read.status import PLACE, READING
-from ..resume.accessors import GLOBALS
+from ..rng.accessors import GLOBALS
+from .calls import Call, Calls, Result
 from .host import Abandoned, Host
 from .rows import Places, RowReader, is_listed, note_index
 from .samples import Read
+from .status import PLACE, READING
 
 Waiting = Callable[[RowReader], None] | None
 

@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from ..collate.context import CollateContext, Destination
-from ..read.status import IDLE, WorkerStatus
-from ..read.transforms import TransformSeeder
-from ..resume.generators import SavedGlobalRng
-from ..resume.position import Task
-from ..resume.seeding import Seeded, seed_globals
+from ..foreign.transforms import TransformSeeder
+from ..rng.generators import SavedGlobalRng
+from ..rng.seeding import Seeded, seed_globals
+from ..state.position import Task
+from .status import IDLE, WorkerStatus
 from .timing import SampleTimer
 
 UNSEEDED = contextlib.nullcontext()

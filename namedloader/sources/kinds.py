@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ..data.corpus import Corpus
-from ..inspection import Stateful, is_stateful
-from ..read.status import COLLATING, IDLE, READING, SENDING, STARTING, shown
-from ..resume.own_state import own_state
-from ..resume.position import SourcePosition, Task
-from ..wrappers import behind_subsets, state_holder
+from ..foreign.inspection import Stateful, is_stateful
+from ..foreign.wrappers import behind_subsets, state_holder
+from ..state.own_state import own_state
+from ..state.position import SourcePosition, Task
+from .corpus import Corpus
 from .rows import is_listed
+from .status import COLLATING, IDLE, READING, SENDING, STARTING, shown
 
 _STAGES = {READING: "reading", COLLATING: "collating", SENDING: "sending"}
 

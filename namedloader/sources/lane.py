@@ -10,18 +10,18 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ..collate.extra_fields import with_field
-from ..data.corpus import Corpus, Files
-from ..data.division import GOLDEN, RECORD_BITS, WHOLE
-from ..data.feed import ShuffledSource, Unreadable
-from ..data.sources import FileRanges, Ranges, RowRanges
 from ..errors import add_note
-from ..read.calls import Calls
-from ..resume.generators import derived
-from ..resume.lanes import LanePosition, Lanes, ShufflePosition, Stage
+from ..rng.generators import derived
+from ..state.lane_position import LanePosition, Lanes, ShufflePosition, Stage
 from ..tensor.containers import Kind, kind_of
+from .calls import Calls
+from .corpus import Corpus, Files
+from .division import GOLDEN, RECORD_BITS, WHOLE
 from .host import Host
 from .kinds import CorpusSource
+from .ranges import FileRanges, Ranges, RowRanges
 from .samples import Cursor, EndOfTask, Item, is_none
+from .shuffle_window import ShuffledSource, Unreadable
 
 
 def open_ranges(source: CorpusSource, host: Host, lanes: Lanes) -> list[Ranges]:

@@ -8,11 +8,11 @@ from time import perf_counter
 from typing import Any, TypeGuard
 
 from ..errors import add_note
-from ..read.status import PLACE, READING, shown
-from ..read.tables import gatherer
-from ..wrappers import behind_subsets, inner_indices
+from ..foreign.wrappers import behind_subsets, inner_indices
 from .host import Host
 from .samples import Read
+from .status import PLACE, READING, shown
+from .tables import gatherer
 
 Places = Iterable[int] | None
 

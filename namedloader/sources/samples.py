@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 from ..collate.context import CollateError
-from ..read.status import shown
+from .status import shown
 
 T = TypeVar("T")
 

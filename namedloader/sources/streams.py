@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from time import perf_counter
 
 from ..errors import add_note
-from ..read.status import PLACE
 from .host import Host
 from .samples import Cursor, EndOfTask, Item, Read
+from .status import PLACE
 
 
 class StreamCursor(Cursor):

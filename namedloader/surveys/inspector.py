@@ -11,8 +11,8 @@ from torch.utils.data import get_worker_info
 
 from ..batching.reader import Inspector
 from ..collate.context import CollateError
-from ..read.status import shown
 from ..sources.samples import Read
+from ..sources.status import shown
 from .measure import Measure, Measurer
 from .results import Finding, WorkerIndex
 

@@ -12,8 +12,8 @@ from ..sources.timing import Slow
 from ..tensor.arrays import Array
 from ..tensor.containers import Path
 from . import display
-from .options import as_code
 from .results import Field, Finding
+from .suggestions import as_code
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator, Sized
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from ..inspection import has_method
+from ..foreign.inspection import has_method
+from ..foreign.wrappers import is_async
 from ..loader import Indexable, NamedDataLoader
-from ..resume.generators import preserving_globals
+from ..rng.generators import preserving_globals
 from ..sources.lane import corpus_of
-from ..wrappers import is_async
 from .inspector import Observations, SampleInspector
 from .report import Survey
 from .summary import Summary

@@ -9,10 +9,10 @@ from ..run.stats import Stats
 from ..tensor.arrays import Array
 from ..tensor.containers import Path
 from .inspector import Observation
-from .options import dimension_names, options_for, plain_path
 from .record import FieldRecord, Keys
 from .report import Survey
 from .results import Finding
+from .suggestions import dimension_names, options_for, plain_path
 from .verdict import Fault, Verdict
 
 # Keys that are data, such as words, would otherwise add fields without end.

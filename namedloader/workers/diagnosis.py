@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import signal
 
-from ..resume.position import Task
 from ..sources.kinds import Source
-from ..workers.pool import Activity
+from ..state.position import Task
+from .interface import Activity
 
 
 class Death(Exception):

@@ -16,7 +16,7 @@ import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..read.search import reachable
+from ..foreign.search import reachable
 
 if sys.platform != "win32":  # Windows cannot fork, and has no such module.
     import fcntl

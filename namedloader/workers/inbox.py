@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from ..read.records import Delivery
-from ..resume.position import Start, Task
 from ..sources.host import Abandoned
+from ..state.position import Start, Task
+from .delivery import Delivery
 
 # A Delivery stands in the place of a task that could not be sent.
 Request = Start | Task | Delivery

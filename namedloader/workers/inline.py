@@ -6,12 +6,12 @@ import functools
 from collections import deque
 from collections.abc import Iterator
 
-from ..read.fetcher import Fetcher, seed_data_pipe
-from ..read.records import Delivery
-from ..read.status import IDLE
-from ..resume.generators import SavedGlobalRng
-from ..resume.position import Start, Task
-from .pool import Recipe, Workers, shard_by_rank
+from ..rng.generators import SavedGlobalRng
+from ..sources.status import IDLE
+from ..state.position import Start, Task
+from .delivery import Delivery
+from .fetcher import Fetcher, seed_data_pipe
+from .interface import Recipe, Workers, shard_by_rank
 
 
 class Inline(Workers):

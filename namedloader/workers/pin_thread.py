@@ -10,9 +10,9 @@ import torch
 from .._torch_private import name_thread
 from ..device.pinning import pinned
 from ..errors import add_note, recurs
-from ..read.records import Delivery
-from ..resume.position import Start, Task
-from .pool import Activity, Mailbox, Workers
+from ..state.position import Start, Task
+from .delivery import Delivery
+from .interface import Activity, Mailbox, Workers
 
 _WAIT_SECONDS = 1.0
 

@@ -18,18 +18,18 @@ from .._torch_private import become_worker, shard_data_pipe
 from ..errors import add_note
 from ..notices import send_notices_to
 from ..ranks import Ranks
-from ..read.fetcher import Fetcher, seed_data_pipe
-from ..read.records import Delivery
-from ..read.status import IDLE, PLACE, SENDING, STARTING, WorkerStatus, shown
-from ..resume.position import Start, Task
+from ..sources.status import IDLE, PLACE, SENDING, STARTING, WorkerStatus, shown
+from ..state.position import Start, Task
 from ..transport.arguments import Arguments, unpickled
 from ..transport.failures import note_unsendable_field, without_unsendable_attributes
 from ..transport.memory import Source
 from ..transport.worker_end import HungUp, WorkerEnd
+from .delivery import Delivery
+from .fetcher import Fetcher, seed_data_pipe
 from .file_offsets import separate_file_offsets
 from .inbox import Inbox, Request
+from .interface import Recipe
 from .memory_watch import MemoryWatch
-from .pool import Recipe
 from .thread_limits import limit_library_threads
 
 # Asks a worker for its stack. By default it is ignored, so it cannot kill one that is starting.

@@ -12,18 +12,18 @@ from multiprocessing.process import BaseProcess
 
 from ..errors import add_note, recurs
 from ..ranks import process_group
-from ..read.records import Delivery
-from ..read.status import PLACE, STARTING, TASK
-from ..resume.position import Start, Task
+from ..sources.status import PLACE, STARTING, TASK
+from ..state.position import Start, Task
 from ..tensor.containers import ATOMS
 from ..transport.arguments import Arguments
 from ..transport.channel import new_selector
 from ..transport.link import Link
 from ..transport.loans import Ledger
 from ..transport.packing import pack
+from .delivery import Delivery
 from .diagnosis import Death
 from .file_offsets import record_file_offsets
-from .pool import STOP_SECONDS, Activity, Recipe, Staffing, Workers
+from .interface import STOP_SECONDS, Activity, Recipe, Staffing, Workers
 from .process_main import STACK_SIGNAL, Identity, work
 from .thread_limits import blas_libraries
 

@@ -11,13 +11,13 @@ import traceback
 
 import torch
 
-from ..read.fetcher import Fetcher
-from ..read.records import Delivery
-from ..read.status import IDLE, PLACE, STARTING, TASK
-from ..resume.position import Start, Task
 from ..sources.host import Abandoned
+from ..sources.status import IDLE, PLACE, STARTING, TASK
+from ..state.position import Start, Task
+from .delivery import Delivery
+from .fetcher import Fetcher
 from .inbox import Inbox
-from .pool import STOP_SECONDS, Activity, Mailbox, Recipe, Workers, shard_by_rank
+from .interface import STOP_SECONDS, Activity, Mailbox, Recipe, Workers, shard_by_rank
 
 
 class Threads(Workers):

@@ -9,7 +9,7 @@ import torch
 from torch.utils import data
 
 from namedloader import Budget, CollateError, NamedCollate, NamedDataLoader, Pad, named
-from namedloader.order import budget as planning
+from namedloader.batching import budget_sampler as planning
 from support import Calls
 
 pytestmark = pytest.mark.filterwarnings(

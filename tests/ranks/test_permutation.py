@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from namedloader import NamedDataLoader
-from namedloader.order.feistel import Feistel
+from namedloader.rng.feistel import Feistel
 from support import ids
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from namedloader.resume.seeding import Seeded, seed_globals
+from namedloader.rng.seeding import Seeded, seed_globals
 
 
 def drawn():

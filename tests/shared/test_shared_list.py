@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from namedloader import NamedDataLoader, SharedList
-from namedloader.data import shared_list
+from namedloader.sources import shared_list
 from support import START_METHODS, Calls, assert_same, filled, said
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs Linux or macOS")

@@ -1,1 +1,0 @@
-"""Ordinary datasets, which know nothing of the loader."""

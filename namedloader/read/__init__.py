@@ -1,1 +1,0 @@
-"""Task to samples to batch."""

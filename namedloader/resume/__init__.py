@@ -1,1 +1,0 @@
-"""The position of a loader, its stored format, and returning to it."""

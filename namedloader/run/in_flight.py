@@ -1,0 +1,188 @@
+"""The tasks in flight.
+
+A task stays open from when it is drawn until its delivery has been handed to the user. So whatever
+becomes of the workers, the open tasks and the position are enough to go on.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+
+from ..device.transfer import Transfer
+from ..plan.parts import Plan
+from ..schedule.ordering import Schedule
+from ..state.position import Position, SourcePosition, Task
+from ..workers.delivery import Delivery
+from ..workers.own_generators import own_generators
+
+# While one batch is late, the workers that are free go on, up to this many times the window.
+_MOST_WINDOWS = 4
+_AVERAGED = 16
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    """An open task."""
+
+    task: Task
+    worker: int
+    before: SourcePosition  # The order's, before this task.
+    delivery: Delivery | None = None
+    transfer: Transfer | None = None
+
+
+class Window:
+    """Draws tasks from the order, gives each a worker, and says which delivery is due."""
+
+    def __init__(self, order: Schedule, plan: Plan, position: Position) -> None:
+        self._order, self._plan = order, plan
+        self.open: dict[int, Slot] = {}
+        self.drawn = position.order  # The order's position after the last task that was drawn.
+        self._already_delivered = set(position.ahead)
+        self._deaths: dict[int, Delivery] = {}
+        self._retired: set[int] = set()
+        self._is_drawing = self.is_exhausted = False
+        self.size = plan.tasks_in_flight()  # How many tasks should be open.
+        # Under `concurrent_reads=` the size follows from that of the latest batches.
+        self._calls = deque[int](maxlen=_AVERAGED) if plan.source.overlaps_batches else None
+        self._plan_dealing()
+
+    def _plan_dealing(self) -> None:
+        plan = self._plan
+        # Where no batch depends on who makes it, a task goes to whichever worker is free.
+        is_seeded = plan.ordering.seed is not None
+        is_interchangeable = is_seeded or not plan.workers.uses_processes
+        self._balances = is_interchangeable and not plan.source.has_position
+        if self._balances and is_seeded and plan.workers.count > 1:
+            # A worker_init_fn may give each worker a generator that this process never sees.
+            has_init_fn = plan.workers.init_fn is not None
+            self._balances = not (has_init_fn or own_generators(plan.source, plan.batching))
+        self._stretches = self._balances and is_seeded and plan.workers.count > 1
+
+    # ---- tasks out ----
+
+    def draw(self) -> Slot | None:
+        """Open the next task, if there is one."""
+        while not self.is_exhausted:
+            if self._is_drawing:
+                self._order.rewind(self.drawn)
+            self._is_drawing = True
+            task, before, after = self._order.next_task(), self.drawn, self._order.snapshot()
+            slot = None
+            if task is not None and task.number not in self._already_delivered:
+                if before.start is not after.start:
+                    before = before._replace(start=after.start, carried=after.carried)
+                worker = self._worker_for(task) if self._plan.workers.count > 1 else 0
+                slot = Slot(task, worker, before)
+                if (calls := self._calls) is not None:
+                    calls.append(self._plan.source.calls_for(task))
+                    self.size = self._plan.tasks_in_flight(sum(calls) / len(calls))
+            # No call from here on, so that an interrupt finds all of this done or none of it.
+            if slot is not None:
+                self.open[slot.task.number] = slot
+            self.drawn, self.is_exhausted, self._is_drawing = after, task is None, False
+            if slot is not None:
+                return slot
+        return None
+
+    def open_filler(self, batch: object) -> Slot:
+        """Open a task that no worker needs to answer."""
+        delivery = Delivery(0, -1, 0, is_filler=True, batch=batch)
+        slot = Slot(Task(-1, None, None, is_filler=True), 0, self.drawn, delivery)
+        self.open[slot.task.number] = slot
+        return slot
+
+    def _worker_for(self, task: Task) -> int:
+        workers, slots = self._order.workers_for(task, self._plan.workers.count), self.open.values()
+        if self._balances:
+            return min(workers, key=[s.worker for s in slots if s.delivery is None].count)
+        if self._plan.workers.in_order:
+            return workers[0]
+        leaving = next((slot for slot in slots if slot.delivery is not None), None)
+        return min(workers, key=[s.worker for s in slots if s is not leaving].count)
+
+    def reassign(self, plan: Plan) -> None:
+        """Deal the open tasks to the workers of this plan."""
+        self._plan = plan
+        self._plan_dealing()
+        calls = self._calls
+        self.size = self._plan.tasks_in_flight(sum(calls) / len(calls) if calls else 1)
+        for slot in self.open.values():
+            slot.worker = self._order.workers_for(slot.task, plan.workers.count or 1)[0]
+
+    def is_short_of_work(self) -> bool:
+        """Whether workers are idle that could go on past a late batch."""
+        size = self.size
+        if not self._stretches or len(self.open) >= _MOST_WINDOWS * size:
+            return False
+        return sum(slot.delivery is None for slot in self.open.values()) < size
+
+    # ---- deliveries back ----
+
+    def accept(self, delivery: Delivery) -> None:
+        if delivery.outcome == "death":
+            self._deaths[delivery.worker] = delivery
+        elif slot := self.open.get(delivery.number):
+            slot.delivery = delivery
+
+    def has_lost_a_worker(self) -> bool:
+        return bool(self._deaths)
+
+    def drop_deliveries(self) -> None:
+        """Forget all that has not been handed over, so that new workers can make it again."""
+        self._deaths = {}
+        for slot in self.open.values():
+            slot.delivery = slot.transfer = None
+
+    def due(self, after: Slot | None = None) -> Slot | None:
+        """The slot to hand over next, or the one that follows `after`, if its delivery is here."""
+        for slot in self.open.values():
+            if slot is not after:
+                if slot.delivery is not None:
+                    return slot
+                if self._plan.workers.in_order:
+                    break
+        # A death does not wait its turn: another worker may be stuck on a lock that it held.
+        for slot in self.open.values() if self._deaths and after is None else ():
+            if slot.worker in self._deaths and (slot.delivery is None or slot.delivery.error):
+                if slot.delivery is None:
+                    end = Delivery(0, slot.task.number, slot.worker, "end")
+                    is_news = slot.worker not in self._retired
+                    slot.delivery = self._deaths[slot.worker] if is_news else end
+                if slot.delivery.outcome in ("death", "end"):
+                    return slot
+        return None
+
+    def goes_on_after(self, slot: Slot, delivery: Delivery) -> bool:
+        """Whether the order can do without a stream that has ended, or a worker that has died."""
+        if delivery.outcome == "end":
+            goes_on = self._order.note_end(slot.task, slot.worker)
+        else:
+            goes_on = self._order.retire(slot.worker)
+        if goes_on and delivery.lane is None:
+            self._retired.add(slot.worker)
+        return goes_on
+
+    def position_after(self, position: Position, slot: Slot, delivery: Delivery) -> Position:
+        seeds, _, _, ahead, readers, batches, skipped, sizes, _, lanes = position
+        order, task = self.drawn, slot.task
+        for other in self.open.values():
+            if other is not slot:
+                order = other.before
+                break
+        if ahead or task.number >= order.taken:
+            ahead = tuple(n for n in (*ahead, task.number) if n >= order.taken)
+        if delivery.changes is not None:
+            at = slot.worker
+            readers = (
+                *readers[:at],
+                readers[at].updated(delivery.changes, task),
+                *readers[at + 1 :],
+            )
+        batches += delivery.outcome == "batch"
+        skipped += len(delivery.skipped or ())
+        if lanes is not None and delivery.lane is not None:
+            lanes = lanes.after(delivery.lane)
+        fields = seeds, "during", order, ahead, readers, batches, skipped, sizes, None, lanes
+        return tuple.__new__(Position, fields)

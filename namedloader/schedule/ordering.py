@@ -1,0 +1,238 @@
+"""The contract of a schedule, which says which task is next, and the options that it needs."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch.utils.data import BatchSampler, DistributedSampler
+
+from ..batching.reader import Batching
+from ..collate.context import Warn
+from ..foreign.inspection import length_of
+from ..foreign.saved_attributes import SettableEpoch
+from ..foreign.wrappers import layers_of
+from ..ranks import Ranks, RanksOption, Uneven, resolved
+from ..rng.accessors import Readings, Role, StateAccessors, generator_accessor
+from ..rng.generators import SavedGlobalRng, derived
+from ..sources.kinds import Source
+from ..state.fingerprint import Fingerprint
+from ..state.lane_position import Lanes
+from ..state.position import BatchSizes, EpochSeeds, Position, Resumption, SourcePosition, Task
+from ..state.stored import key_of_rank
+
+if TYPE_CHECKING:  # A build of torch may have no torch.distributed.
+    from torch.distributed import ProcessGroup
+
+
+@dataclass(frozen=True)
+class Ordering:
+    """What decides an epoch's order, and how the ranks divide that order."""
+
+    kind: type[Schedule]
+    sampler: Iterable[Any]
+    generator: torch.Generator | None
+    seed: int | None  # Of the batches' random numbers.
+    order_seed: int | None  # Threads cannot seed their batches, but all ranks still need one order.
+    first_task: int  # Each epoch leaves out the tasks before this one.
+    copies: int  # How many copies of the dataset there are.
+    runs_ahead: bool  # Whether tasks are made before the loop asks for their batches.
+
+    ranks_option: RanksOption  # What `ranks=` was given.
+    ranks: Ranks  # The ranks that `ranks=` names, or without that option all ranks.
+    group: ProcessGroup | None  # Of the ranks that `ranks=` names.
+    share: Ranks  # Like `ranks`, but without `ranks=` each rank has the whole of a corpus.
+    uneven: Uneven
+    is_dealt: bool  # Whether the loader, and not the dataset, gives each rank its batches.
+    agrees_each_step: bool  # Whether the ranks must tell each other when their data ends.
+    may_leave_out_batch: bool  # Whether the ranks stay in step if one of them loses a batch.
+
+    @property
+    def divides(self) -> bool:
+        return self.ranks_option is not None
+
+    def has_stale_ranks(self) -> bool:
+        return self.divides and resolved(self.ranks_option) != (self.ranks, self.group)
+
+    def seed_of(self, epoch: int) -> int | None:
+        """Return the seed from which the seeds of this epoch's batches are derived."""
+        # Where the loader deals the batches out, their numbers tell the ranks' batches apart.
+        rank = 0 if self.is_dealt else self.ranks.rank
+        return None if self.seed is None else derived(self.seed, epoch, rank)
+
+
+@dataclass(eq=False)
+class Schedule:
+    """Decides the tasks of one epoch.
+
+    Making a schedule costs nothing. It gives tasks once `begin` or `restore` has been called.
+    """
+
+    _ordering: Ordering
+    _source: Source
+    _batching: Batching
+    _saved_rng: SavedGlobalRng
+    _warn: Warn
+
+    batch_sizes: BatchSizes = field(default=(), init=False)
+    # If the ranks might not agree on the order: the error for that, and a digest of the first step.
+    disagreement: str | None = field(default=None, init=False)
+    first_step_crc: int | None = field(default=None, init=False)
+
+    def begin(self, position: Position) -> None:
+        """Begin an epoch that follows the last one in this process."""
+        raise NotImplementedError
+
+    def restore(self, resumption: Resumption) -> None:
+        """Go to a position that has been loaded."""
+        raise NotImplementedError
+
+    def open(self) -> None:
+        """This is called at the moment at which stock calls `iter()` on its sampler."""
+
+    def lanes(
+        self, position: Position, seeds: EpochSeeds, found: Callable[[Lanes], Lanes]
+    ) -> Lanes | None:
+        """Return this rank's lanes, if there are any. This is called once the seeds are drawn.
+
+        :param found: completes lanes that were loaded without this rank's positions.
+        """
+        return None
+
+    def next_task(self) -> Task | None:
+        raise NotImplementedError
+
+    def skip(self, tasks: int) -> None:
+        deque(itertools.islice(iter(self.next_task, None), tasks), maxlen=0)
+
+    def snapshot(self) -> SourcePosition:
+        """Return the position after the last task."""
+        raise NotImplementedError
+
+    def rewind(self, snapshot: SourcePosition) -> None:
+        """Go back to a snapshot, because an exception has struck within `next_task`."""
+        raise NotImplementedError
+
+    def fingerprint(self) -> Fingerprint:
+        layers, sizing = layers_of(self._ordering.sampler), self._batching.sizing
+        sizes = [self._batching.batch_size, *(getattr(each, "batch_size", None) for each in layers)]
+        shares = [s.num_replicas for s in layers if isinstance(s, DistributedSampler)]
+        always: dict[str, object] = {
+            "batch_size": next((size for size in sizes if type(size) is int), None),
+            "drop_last": bool(self._batching.drop_last),
+            "budget": sizing and (sizing.signature or sizing.total),
+            "seed": self._ordering.seed,
+        }
+        within: dict[str, object] = {"replicas": int(shares[0]) if shares else 1}
+        return Fingerprint(always, within, key_of_rank(self._ordering.share.rank))
+
+    def length(self, stock_length: Callable[[], int]) -> int:
+        """Return what `len(loader)` gives."""
+        return stock_length()
+
+    def count_left(self, position: Position) -> int | None:
+        """Return how many batches of the position's epoch are still to come, if that is known."""
+        return None
+
+    # ---- workers ----
+
+    def workers_for(self, task: Task, count: int) -> Sequence[int]:
+        """Return the workers that could make the batch. The first is the one that stock chooses."""
+        turn = task.number % count
+        return [*range(turn, count), *range(turn)]
+
+    def retire(self, worker: int) -> bool:
+        """Hear that a worker's stream has ended or that it has died. Say whether to do without
+        it."""
+        return False
+
+    def note_end(self, task: Task, worker: int) -> bool:
+        """Hear that a task was answered with the end of a stream or lane. Say whether to go on."""
+        return self.retire(worker)
+
+    def seed_for_new_workers(self, position: Position) -> int:
+        """Workers that take over should not repeat the augmentation of the workers before them."""
+        return derived(position.seeds.base_seed, position.seeds.epoch, position.order.taken) >> 1
+
+    # ---- what decides the order, besides the position ----
+
+    @functools.cached_property
+    def accessors(self) -> StateAccessors:
+        accessors = self._found_accessors()
+        if self._ordering.generator is not None:
+            accessors["generator"] = generator_accessor(self._ordering.generator, Role.GIVEN)
+        return accessors
+
+    def _found_accessors(self) -> StateAccessors:
+        return StateAccessors()
+
+    def readings(self, position: SourcePosition) -> Readings:
+        """Return the present values of all that a state must hold to go on from here."""
+        names = self.accessors.named(Role.GLOBAL, Role.GIVEN, Role.EPOCH)
+        with self._saved_rng.in_use():
+            return self.accessors.read([*names, *position.carried])
+
+    def sampler_epochs(self, position: SourcePosition) -> Readings:
+        """Return what the program has given to `set_epoch`, but no epoch that iterating changes."""
+        names = [name for name, each in self.accessors.items() if isinstance(each, SettableEpoch)]
+        return self.accessors.read(name for name in names if name not in position.carried)
+
+
+class Step(NamedTuple):
+    """What one rank needs to know of a step."""
+
+    batches: int  # There are fewer batches than ranks only at the epoch's end.
+    task: Task | None  # This rank's task if it has one, and otherwise the step's first.
+
+
+class IndexedSchedule(Schedule):
+    """A schedule over a map-style dataset, whose tasks hold indices."""
+
+    order_name = "sampler"  # What the fingerprint calls the order.
+
+    def next_step(self, ranks: Ranks) -> Step:
+        """Pass over one task for each rank."""
+        raise NotImplementedError
+
+    def fingerprint(self) -> Fingerprint:
+        always, within, key, _ = super().fingerprint()
+        dataset = {"kind": "map-style", "length": length_of(self._source.dataset)}
+        order = {"order": self.order_name, "is_divided": self._ordering.divides}
+        return Fingerprint(dataset | always, order | within, key)
+
+    def count_left(self, position: Position) -> int | None:
+        sampler, batches = self._ordering.sampler, plain_batching(self._ordering.sampler)
+        if (length := length_of(sampler)) is None:
+            return None
+        if batches is None or not position.batch_sizes:
+            return length - position.order.taken - len(position.ahead)
+        items = len(batches.sampler) - items_before(position.order.taken, position.batch_sizes)  # type: ignore[arg-type]
+        return batches_in(items, batches.batch_size, batches.drop_last)
+
+    def _plan_batch_sizes(self, position: Position) -> None:
+        """Under `ranks=`, give the coming batches the present size, whatever the earlier ones
+        had."""
+        batches, taken = plain_batching(self._ordering.sampler), position.order.taken
+        if batches is not None and self._ordering.divides:
+            earlier = tuple(each for each in position.batch_sizes if each[0] < taken)
+            is_same = earlier and earlier[-1][1] == batches.batch_size
+            self.batch_sizes = earlier if is_same else (*earlier, (taken, batches.batch_size))
+
+
+def plain_batching(sampler: object) -> BatchSampler | None:
+    return sampler if type(sampler) is BatchSampler else None
+
+
+def batches_in(items: int, size: int, drop_last: bool) -> int:
+    return items // size if drop_last else -(-items // size)
+
+
+def items_before(number: int, sizes: BatchSizes) -> int:
+    """Return how many indices the batches before this one hold."""
+    ends = [*(first for first, _ in sizes[1:]), number]
+    return sum((end - first) * size for (first, size), end in zip(sizes, ends, strict=True))

@@ -1,0 +1,92 @@
+"""Our own order for `ranks=`, in place of torch's plain shuffling or plain sequence."""
+
+from __future__ import annotations
+
+import numpy as np
+from torch.utils import data
+
+from ..ranks import Ranks
+from ..rng.feistel import Feistel, Words
+from ..rng.generators import derived
+from ..state.position import Position, Resumption, SourcePosition, Task
+from .ordering import IndexedSchedule, Step, batches_in, items_before, plain_batching
+
+# NumPy's cost for each call is then small beside that for each index.
+_BLOCK_INDICES = 8192
+
+
+def _inner(sampler: object) -> object:
+    batching = plain_batching(sampler)
+    return sampler if batching is None else batching.sampler
+
+
+def is_plain(sampler: object) -> bool:
+    """Whether it gives each index once, in sequence or shuffled by the global generator."""
+    inner = _inner(sampler)
+    if type(inner) is data.RandomSampler:
+        is_whole = not inner.replacement and len(inner) == len(inner.data_source)
+        return is_whole and inner.generator is None
+    return type(inner) is data.SequentialSampler
+
+
+class PermutationSchedule(IndexedSchedule):
+    """Works out any batch from its number, so a rank pays for its own batches alone."""
+
+    @property
+    def _is_shuffled(self) -> bool:
+        return type(_inner(self._ordering.sampler)) is data.RandomSampler
+
+    @property
+    def order_name(self) -> str:  # type: ignore[override]
+        return "shuffled" if self._is_shuffled else "sequential"
+
+    def begin(self, position: Position) -> None:
+        ordering, epoch = self._ordering, position.seeds.epoch
+        self._taken = position.order.taken if position.phase == "during" else 0
+        self._plan_batch_sizes(position._replace(order=SourcePosition(self._taken)))
+        batching = plain_batching(ordering.sampler)
+        self._size = 1 if batching is None else batching.batch_size
+        self._length = len(_inner(ordering.sampler))  # type: ignore[arg-type]
+        # Batch k begins at index k * size + offset. The offset is 0 unless the size has changed.
+        done = items_before(self._taken, self.batch_sizes or ((0, 1),))
+        self._offset = done - self._taken * self._size
+        drops_last = batching is not None and batching.drop_last
+        self._end = self._taken + max(batches_in(self._length - done, self._size, drops_last), 0)
+        seed = derived(ordering.order_seed, epoch, "order")
+        self._feistel = Feistel(self._length, seed) if self._is_shuffled else None
+        self._batch_seed = ordering.seed_of(epoch)
+        self._block: dict[int, list[int]] = {}  # The indices of the coming batches, by number.
+
+    def restore(self, resumption: Resumption) -> None:
+        self.begin(resumption.position)
+
+    def snapshot(self) -> SourcePosition:
+        return SourcePosition(self._taken)
+
+    def rewind(self, snapshot: SourcePosition) -> None:
+        self._taken = snapshot.taken
+
+    def skip(self, tasks: int) -> None:
+        self._taken = min(self._taken + tasks, self._end)
+
+    def next_step(self, ranks: Ranks) -> Step:
+        rank, world_size = ranks
+        count = min(self._end - self._taken, world_size)
+        if not count:
+            return Step(0, None)
+        number = self._taken + (rank if rank < count else 0)
+        if number not in self._block:
+            self._block = self._block_from(number)
+        indices = self._block.pop(number)
+        seed = None if self._batch_seed is None else derived(self._batch_seed, number)
+        self._taken += count
+        return Step(count, Task(number, indices if self.batch_sizes else indices[0], seed))
+
+    def _block_from(self, first: int) -> dict[int, list[int]]:
+        size, world_size = self._size, self._ordering.ranks.world_size
+        numbers = range(first, self._end, world_size)[: max(_BLOCK_INDICES // size, 1)]
+        starts = np.array([number * size + self._offset for number in numbers], np.uint64)
+        table = np.add.outer(starts, np.arange(min(size, self._length), dtype=np.uint64))
+        positions: Words = table[table < self._length]  # The epoch's last batch may be short.
+        indices = (positions if self._feistel is None else self._feistel.at(positions)).tolist()
+        return {number: indices[i * size : (i + 1) * size] for i, number in enumerate(numbers)}

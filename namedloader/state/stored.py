@@ -1,0 +1,276 @@
+"""A loader's position as plain data, and back.
+
+This is stored data, and all its keys are here. A change needs a new STATE_VERSION, and the old ones
+must still load.
+
+`torch.distributed.checkpoint` loads into the keys of a fresh loader's state, and keeps one rank's
+value for a key that several ranks have. So a position is one value, under a key that says
+whose it is. A corpus needs the positions of all ranks: its fresh state has the key of each rank
+that there may have been, and a later one fills the keys beyond its own ranks with nothing.
+"""
+
+from __future__ import annotations
+
+import json
+import pickle
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..ranks import Ranks
+from . import version_1, version_2
+from .digests import Digest
+from .fingerprint import Fingerprint
+from .joined_lanes import merged
+from .lane_position import LanePlan, LanePosition, Lanes, Place, ShufflePosition, Stage
+from .own_state import HeldSamples, OwnState
+from .position import EpochSeeds, EpochStartState, Position, Resumption, SourcePosition, Task
+
+STATE_VERSION = 3
+
+State = dict[str, Any]
+
+ALL_RANKS = "all ranks"
+_KEY = re.compile(rf"rank \d+|{ALL_RANKS}")
+_FEWEST_KEYS = 64
+
+
+def key_of_rank(rank: int) -> str:
+    return f"rank {rank}"
+
+
+def state_of(resumption: Resumption, fingerprint: Fingerprint, ranks: Ranks) -> State:
+    position, objects = resumption.position, list[object]()
+    seeds = position.seeds
+    stored = {
+        "loader": fingerprint.always | fingerprint.within_epoch,
+        "ranks": ranks.world_size,
+        "epoch": seeds.epoch,
+        "last_epoch": resumption.last_epoch,
+        "epoch_was_set": seeds.was_set,
+        "base_seed": seeds.base_seed,
+        "pipe_seed": seeds.pipe_seed,
+        "has_begun": position.phase == "during",
+        "order": _stored_source(position.order, objects),
+        "ahead": position.ahead,
+        "readers": [_stored_source(reader, objects) for reader in position.readers],
+        "batches": position.batches,
+        "skipped": position.skipped,
+        "batch_sizes": position.batch_sizes,
+        "readings": position.readings or {},
+        "lanes": position.lanes and _stored_lanes(position.lanes, objects),
+    }
+    entry = _sealed(stored, objects)
+    positions: State = {}
+    if fingerprint.needs_all_ranks:
+        is_fresh = resumption.last_epoch < 0
+        spare = range(0 if is_fresh else ranks.world_size, max(_FEWEST_KEYS, ranks.world_size))
+        positions = {key_of_rank(rank): entry if is_fresh else () for rank in spare}
+    return {
+        "version": STATE_VERSION,
+        "epoch": seeds.epoch,
+        "batches": position.batches,
+        "positions": positions | {fingerprint.key: entry},
+    }
+
+
+def _kept(value: object, objects: list[object]) -> int:
+    """Put a user's object beside the text, and return the number by which the text refers to it."""
+    objects.append(value)
+    return len(objects) - 1
+
+
+def _stored_own(state: OwnState, objects: list[object]) -> list[object]:
+    return [_kept(pickle.loads(state.pickled), objects), state.taken, state.held]
+
+
+def _own(stored: list[Any], objects: tuple[object, ...]) -> OwnState:
+    at, taken, held = stored
+    states = objects[at]
+    if not (isinstance(states, dict) and states and states.keys() <= {"source", "iterator"}):
+        raise TypeError("a sampler's or dataset's own state is not where it was put")
+    return OwnState(pickle.dumps(states), taken, held and HeldSamples(*held))
+
+
+def _stored_source(position: SourcePosition, objects: list[object]) -> State:
+    earlier, unsaved = position.earlier, position.unsaved_tasks()
+    return {
+        "taken": position.taken,
+        "digest": position.digest,
+        "state": position.state and _stored_own(position.state, objects),
+        "has_ended": position.has_ended,
+        "start": position.start,
+        "carried": position.carried,
+        "at_end": position.at_end,
+        "opening_state": position.opening_state and _stored_own(position.opening_state, objects),
+        "earlier": None if earlier is None else _stored_source(earlier, objects),
+        "epochs_since_state": position.epochs_since_state,
+        "unsaved": [[task.number, _kept(task.indices, objects), task.seed] for task in unsaved],
+    }
+
+
+def _source(stored: State, objects: tuple[object, ...]) -> SourcePosition:
+    digest, start, earlier = stored["digest"], stored["start"], stored["earlier"]
+    return SourcePosition(
+        taken=stored["taken"],
+        digest=None if digest is None else Digest(*digest),
+        state=stored["state"] and _own(stored["state"], objects),
+        has_ended=stored["has_ended"],
+        start=None if start is None else EpochStartState(*start),
+        carried=stored["carried"],
+        at_end=stored["at_end"],
+        opening_state=stored["opening_state"] and _own(stored["opening_state"], objects),
+        earlier=None if earlier is None else _source(earlier, objects),
+        epochs_since_state=stored["epochs_since_state"],
+        unsaved=[Task(number, objects[at], seed) for number, at, seed in stored["unsaved"]],
+    )
+
+
+def _stored_lanes(lanes: Lanes, objects: list[object]) -> State:
+    def source(each: ShufflePosition) -> State:
+        states = [[place, _stored_own(own, objects)] for place, own in each.block_states]
+        return each._asdict() | {"block_states": states}
+
+    positions = [
+        lane._asdict() | {"lane": number, "sources": list(map(source, lane.sources))}
+        for number, lane in lanes.positions.items()
+    ]
+    return lanes.plan._asdict() | {
+        "stages": lanes.stages,
+        "failed_files": lanes.failed_files,
+        "lanes": positions,
+    }
+
+
+def _lanes(stored: State, objects: tuple[object, ...]) -> Lanes:
+    def source(each: State) -> ShufflePosition:
+        start, end, *failed = (Place(*at) for at in (each["start"], each["end"], *each["failed"]))
+        states = tuple((Place(*place), _own(own, objects)) for place, own in each["block_states"])
+        counts = each["first"], each["taken"], each["formed"]
+        return ShufflePosition(start, *counts, end, tuple(failed), states)
+
+    def lane(each: State) -> LanePosition:
+        held = (tuple(each[key]) for key in ("held_sources", "held_ordinals", "progress"))
+        sources = tuple(map(source, each["sources"]))
+        return LanePosition(each["turns"], each["has_ended"], each["taken"], sources, *held)
+
+    return Lanes(
+        LanePlan(stored["count"], stored["seed"], tuple(map(tuple, stored["cuts"]))),
+        tuple(Stage(n, tuple(w), first, tuple(steps)) for n, w, first, steps in stored["stages"]),
+        {each["lane"]: lane(each) for each in stored["lanes"]},
+        tuple(stored["failed_files"]),
+    )
+
+
+def _entries(state: Mapping[str, Any]) -> State:
+    """Return the positions that a state holds, in the present version, by their keys."""
+    entries = {key: entry for key, entry in state["positions"].items() if _KEY.fullmatch(key)}
+    if state["version"] == 2:
+        for key, entry in entries.items():
+            entries[key] = entry and _sealed(version_2.upgraded(_opened(entry)), entry[2:])
+    return entries
+
+
+def _sealed(stored: State, objects: Sequence[object]) -> tuple[object, ...]:
+    """The checkpoint library takes a dict or a list apart, but stores a tuple whole."""
+    text = json.dumps(stored)
+    return text, zlib.crc32(text.encode()), *objects
+
+
+def _opened(entry: Sequence[Any]) -> State:
+    if zlib.crc32(entry[0].encode()) != entry[1]:
+        raise ValueError("its checksum is wrong")
+    stored: State = json.loads(entry[0])
+    return stored
+
+
+def _read(state: Mapping[str, Any], own_key: str) -> tuple[Resumption, State]:
+    """The position for this rank, and the fingerprint of the loader that saved it."""
+    entries = {key: entry for key, entry in _entries(state).items() if entry}
+    key = own_key if own_key in entries else min(entries)
+    resumption, stored = _entry(entries[key])
+    # With several ranks, the outer numbers of a distributed checkpoint may be another rank's.
+    outer = [version_1.count(state, name) for name in ("epoch", "batches")]
+    inner = [stored["epoch"], stored["batches"]]
+    if outer != inner and (stored["ranks"] == 1 or stored["last_epoch"] < 0):
+        raise ValueError(f"its epoch and batches are {outer}, but {inner} for {key}")
+    return resumption._replace(is_own_rank=key == own_key), stored["loader"]
+
+
+def _entry(entry: tuple[Any, ...]) -> tuple[Resumption, State]:
+    stored, objects = _opened(entry), tuple(entry[2:])
+    position = Position(
+        seeds=EpochSeeds(
+            stored["epoch"], stored["base_seed"], stored["pipe_seed"], stored["epoch_was_set"]
+        ),
+        phase="during" if stored["has_begun"] else "before",
+        order=_source(stored["order"], objects),
+        ahead=tuple(stored["ahead"]),
+        readers=tuple(_source(reader, objects) for reader in stored["readers"]),
+        batches=stored["batches"],
+        skipped=stored["skipped"],
+        batch_sizes=tuple((first, size) for first, size in stored["batch_sizes"]),
+        readings=stored["readings"],
+        lanes=stored["lanes"] and _lanes(stored["lanes"], objects),
+    )
+    return Resumption(position, stored["last_epoch"]), stored
+
+
+def joined(states: Sequence[Mapping[str, Any]], rank: int) -> Mapping[str, Any]:
+    """One state with the positions of all these, which are in the order of their ranks."""
+    if not states or not all(isinstance(state, Mapping) for state in states):
+        raise ValueError("load_state_dict() takes a state, or a list with that of each rank.")
+    own = states[rank if rank < len(states) else 0]
+    if not all(
+        s.get("version") in range(2, STATE_VERSION + 1) and "positions" in s for s in states
+    ):
+        return own
+    # A state with many positions is a fresh or a loaded one, and gives way to a rank's own.
+    given = [{k: e for k, e in _entries(state).items() if e} for state in [*states, own]]
+    positions = _entries(own)
+    for entries in sorted(given, key=len, reverse=True):
+        positions |= entries
+    return {**own, "version": STATE_VERSION, "positions": positions}
+
+
+def resumption_of(state: Mapping[str, Any], fingerprint: Fingerprint, ranks: Ranks) -> Resumption:
+    version = state.get("version") if isinstance(state, Mapping) else None
+    if type(version) is not int or not 1 <= version <= STATE_VERSION:
+        found = "no version" if version is None else f"version {version!r}"
+        raise ValueError(
+            f"this loader state has {found}, but this release reads versions 1 to {STATE_VERSION}. "
+            "Pass what NamedDataLoader.state_dict() returned; for a later version, upgrade "
+            "namedloader."
+        )
+    try:
+        resumption, theirs = (
+            version_1.read(state, ranks.rank) if version == 1 else _read(state, fingerprint.key)
+        )
+        entries = _entries(state) if fingerprint.needs_all_ranks and version > 1 else {}
+        others = {int(key[5:]): _entry(e) for key, e in entries.items() if e and key != ALL_RANKS}
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise ValueError(
+            f"this loader state is incomplete or damaged ({error!r}). Pass all that state_dict() "
+            "returned, unchanged."
+        ) from error
+    _require_fit(resumption.position, fingerprint, theirs)
+    for other, stored in others.values():
+        _require_fit(other.position, fingerprint, stored["loader"])
+    return merged(resumption, {rank: other for rank, (other, _) in others.items()})
+
+
+def without_extras(state: Mapping[str, Any]) -> State | None:
+    """A state that has been loaded, to be given out again. None if it is of version 1."""
+    if state["version"] == 1:
+        return None
+    counts = {key: state[key] for key in ("epoch", "batches")}
+    return {"version": STATE_VERSION, **counts, "positions": _entries(state)}
+
+
+def _require_fit(position: Position, fingerprint: Fingerprint, theirs: State) -> None:
+    # A stream that was left in mid-epoch may go on from there in the next.
+    goes_on = any(
+        r.earlier and r.earlier.state and not r.earlier.has_ended for r in position.readers
+    )
+    fingerprint.require_fit(theirs, position.phase == "during" or goes_on)

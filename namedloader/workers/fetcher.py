@@ -1,0 +1,206 @@
+"""Task to samples to batch. The same code runs inline, in a thread and in a process."""
+
+from __future__ import annotations
+
+import functools
+from time import perf_counter
+
+import numpy as np
+import torch
+from torch.utils.data import IterDataPipe, graph_settings
+
+from ..batching.reader import Inspector
+from ..collate.collator import collate_for_loader, specs_of
+from ..collate.context import Allocator, CollateContext, Destination
+from ..collate.index import FILLER, index_array, lists_samples, with_index
+from ..collate.transformed import transformed
+from ..errors import add_note
+from ..foreign.transforms import TransformSeeder
+from ..rng.generators import SavedGlobalRng
+from ..sources.host import UNSEEDED, Coming, Host
+from ..sources.samples import Read
+from ..sources.status import COLLATING, PLACE, TASK, WorkerStatus, shown
+from ..state.position import Start, Task
+from .delivery import Delivery
+from .interface import Recipe
+
+
+class Fetcher:
+    """Answers a worker's tasks. With an allocator, it has a worker process to itself."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        worker: int,
+        status: WorkerStatus,
+        allocate: Allocator | None = None,
+        saved_rng: SavedGlobalRng | None = None,
+        coming: Coming = tuple,
+    ) -> None:
+        source, batching = recipe.source, recipe.batching
+        self._dataset, self._batching = source.dataset, batching
+        self._worker, self._status = worker, status
+        is_private = allocate is not None
+        self._warned: set[str] = set()
+        self._warnings: dict[str, str] = {}
+        # Not a method of ours: the cycle would keep the dataset until the next collection.
+        self.warn = functools.partial(_warn, self._warned, self._warnings)
+        destination = Destination.OUR_WORKER if is_private else Destination.OUR_LOADER
+        # A transform may keep a batch to mix it with the next, and shared memory is reused.
+        allocate = allocate if batching.batch_transform is None else None
+        self._context = CollateContext(destination, self.warn, allocate)
+        saved_rng = SavedGlobalRng() if saved_rng is None else saved_rng
+        self._transforms = TransformSeeder(source.dataset_to_seed, batching.functions)
+        host = Host(
+            status,
+            self._context,
+            is_private,
+            batching.is_seeded,
+            saved_rng,
+            coming,
+            self._transforms,
+        )
+        self._reader, self._timer = batching.reader(source, batching, host), host.timer
+        may_repeat = is_private or batching.is_seeded
+        self._watch = recipe.watch(source, batching) if recipe.watch and may_repeat else None
+
+    def begin(self, start: Start) -> Delivery:
+        """Return the report, which the caller must pass on if the start wants one."""
+        self._run, self._reported = start.run, start.position
+        self._warned.clear()
+        self._transforms.forget()
+        self._reader.restore(start)
+        self._timer.reset()
+        report = Delivery(start.run, -1, self._worker, "report")
+        return self._completed(report) if start.wants_report else report
+
+    def fetch(self, task: Task) -> Delivery:
+        """An exception of the dataset's or of collation is part of the delivery."""
+        self._status[TASK] = task.number
+        delivery = Delivery(self._run, task.number, self._worker)
+        if self._watch is not None:
+            self._watch.before()
+        if (randomness := self._reader.randomness(task)) is UNSEEDED and self._watch is None:
+            self._make(task, delivery)
+            return self._completed(delivery)
+        with randomness:
+            read = self._make(task, delivery)
+            if self._watch is not None:
+                delivery.fingerprints = self._watch.after(read.samples if read else (), not read)
+                self._watch = None if self._watch.is_done else self._watch
+            return self._completed(delivery)
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def _completed(self, delivery: Delivery) -> Delivery:
+        position = self._reader.snapshot()
+        delivery.lane = self._reader.lane_report()
+        if position is not None:
+            delivery.changes, self._reported = position.changes_since(self._reported), position
+        if self._warnings:
+            self.add_warnings(delivery)
+        return delivery
+
+    def add_warnings(self, delivery: Delivery) -> None:
+        if self._warnings:
+            delivery.warnings = (delivery.warnings or {}) | self._warnings
+            self._warnings.clear()
+
+    def _make(self, task: Task, delivery: Delivery) -> Read | None:
+        began, timer = perf_counter(), self._timer
+        try:
+            read = self._reader.read(task)
+        except Exception as error:
+            read = Read((), (), error=error)
+        read_at = perf_counter()
+        if read is None:
+            delivery.outcome = "end"
+            return None
+        self._status[PLACE] = COLLATING
+        if isinstance(self._batching.collate_fn, Inspector):
+            delivery.batch, read.skipped, read.error = self._batching.collate_fn(read), None, None
+        elif read.error is None:
+            self._collate(task, read, delivery)
+        delivery.is_filler = task.is_filler or delivery.outcome == "nothing"
+        if delivery.outcome == "nothing" and self._batching.fills:
+            self._fill(task, delivery)
+        if read.error is not None:
+            delivery.fail(read.error)
+            if isinstance(read.error, StopIteration):
+                self.warn("StopIteration", _early_end(read.error))
+        delivery.slowest, delivery.skipped = timer.slowest, None if task.is_filler else read.skipped
+        delivery.read_seconds = timer.call_seconds or read_at - began
+        timer.slowest, timer.call_seconds = None, 0.0
+        delivery.collate_seconds = perf_counter() - read_at
+        return read
+
+    def _collate(self, task: Task, read: Read, delivery: Delivery) -> None:
+        batching, context = self._batching, self._context
+        while not (read.skipped and not read.indices):
+            samples = read.samples if batching.is_batched else read.samples[0]
+            failed = context.failed_checks = {} if batching.max_skipped else None
+            try:
+                if batching.collator is None:
+                    delivery.batch = batching.collate_fn(samples)
+                else:
+                    context.indices = self._reader.dataset_indices(read)
+                    delivery.batch = collate_for_loader(batching.collator, samples, context)
+                self._reader.check_batch(read, delivery.batch)
+                if batching.index_key is not None and not failed:
+                    delivery.batch = self._indexed(delivery.batch, batching.index_key, task, read)
+                if (transform := batching.batch_transform) is not None and not failed:
+                    delivery.batch = transformed(delivery.batch, transform, batching.kept_key)
+            except Exception as error:
+                if not failed:  # Otherwise a sample that is about to be left out may be to blame.
+                    if task.indices is not None and vars(error).get("index") is None:
+                        add_note(error, f"The sampler had asked for {shown(task.indices)}.")
+                    read.error = error
+            context.indices = None  # They may refer to the source, which refers to the context.
+            if not failed:
+                return
+            delivery.batch = None
+            read.skip(failed)
+        delivery.outcome = "nothing"
+
+    def _indexed(self, batch: object, key: str, task: Task, read: Read) -> object:
+        batching = self._batching
+        if task.is_filler:
+            shape = (len(read.indices),) if batching.is_batched else ()
+            array = np.full(shape, FILLER, np.int64)
+        else:
+            array = index_array(read.indices, self._dataset)
+            array = array if batching.is_batched else array.reshape(array.shape[1:])
+        is_as_list = batching.collator is not None and specs_of(batching.collator).as_list is True
+        is_listed = batching.is_batched and (is_as_list or lists_samples(batch, read.samples))
+        return with_index(batch, key, array, self._context, is_listed)
+
+    def _fill(self, task: Task, delivery: Delivery) -> None:
+        """Make filler in the place of a batch that has lost every sample."""
+        for substitute in self._reader.substitutes(task._replace(is_filler=True)):
+            read = self._reader.read(substitute)
+            if read is not None and read.error is None:
+                self._collate(substitute, read, delivery)
+                if read.indices and read.error is None:
+                    delivery.outcome = "batch"
+                    return
+
+
+def seed_data_pipe(dataset: object, seed: int | None) -> None:
+    if isinstance(dataset, IterDataPipe) and seed is not None:
+        graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(seed))
+
+
+def _warn(warned: set[str], waiting: dict[str, str], key: str, text: str) -> None:
+    """Warnings are shown in the main process, where the user's filters are."""
+    if key not in warned:
+        warned.add(key)
+        waiting[key] = text
+
+
+def _early_end(error: StopIteration) -> str:
+    return (
+        "a StopIteration from __getitem__ or collate_fn ends the epoch early. "
+        f"{' '.join(getattr(error, '__notes__', []))} Raise another exception there, or give "
+        "next() a default."
+    )
