@@ -1,6 +1,6 @@
 """A faster drop-in DataLoader that keeps dimension names from dataset to GPU."""
 
-from . import compat, integrations
+from . import compat, integrations, pickled_paths  # noqa: F401
 from .collate.budget import Budget
 from .collate.collator import NamedCollate, named_collate
 from .collate.context import CollateError

@@ -35,6 +35,8 @@ class SharedList(Sequence[T]):
     :param records: any iterable of picklable values. A generator saves building a list first.
     """
 
+    __module__ = "namedloader"
+
     def __init__(self, records: Iterable[T] = ()) -> None:
         if isinstance(records, Mapping):
             raise TypeError(

@@ -13,6 +13,7 @@ import namedloader
 from data.write_release_0_2 import seed_all
 from data.write_release_0_3 import CHECKPOINTED, FOLDER, LOADERS, listed
 from namedloader import Pack, SharedList
+from support import run_python
 
 pytestmark = pytest.mark.filterwarnings(
     "error::UserWarning",
@@ -97,3 +98,8 @@ def test_pickled_objects_open():
     assert (pack, budget.total, budget.window) == (Pack("time", 8), 40, 6)
     saved = namedloader.load(io.BytesIO(STORED["objects"]["saved"]), weights_only=False)
     assert saved == {"list": SharedList(["a", "b"])}
+
+
+def test_a_pickle_finds_a_moved_class_before_the_package_is_imported():
+    source = "import pickle; print(pickle.loads(b'cnamedloader.data.shared_list\\nSharedList\\n.'))"
+    assert run_python("-c", source) == "<class 'namedloader.SharedList'>\n"
