@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .plan.parts import Plan
-from .run.checkpoint import Moment
+from .run.checkpoint import SaveReason
 from .run.history import History
 
 
@@ -24,7 +24,7 @@ class Hooks(NamedTuple):
     # Is called before the loader makes an iterator.
     before_iter: Callable[[Any, Plan, History], None] = lambda loader, plan, history: None
     # Returns which position the caller of `state_dict()` means.
-    saving_moment: Callable[[], Moment] = lambda: "now"
+    save_reason: Callable[[], SaveReason] = lambda: "now"
 
 
 installed = Hooks()

@@ -25,7 +25,7 @@ from .plan.loader_options import KEYWORDS, Options, WorkerMethod, validated
 from .plan.parts import Plan
 from .plan.refusals import require_startable
 from .ranks import RanksOption, Uneven
-from .run.checkpoint import Moment, load_state, saved_state
+from .run.checkpoint import SaveReason, load_state, saved_state
 from .run.history import History
 from .run.iterator import LoaderIterator, Planned
 from .run.remake import remade_batch
@@ -232,10 +232,10 @@ class NamedDataLoader(Planned[T]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch that was handed over, as plain data."""
-        return self._state_at(hooks.installed.saving_moment())
+        return self._state_at(hooks.installed.save_reason())
 
-    def _state_at(self, moment: Moment) -> dict[str, Any]:
-        return saved_state(self._loader_plan(), self.__history, moment)
+    def _state_at(self, reason: SaveReason) -> dict[str, Any]:
+        return saved_state(self._loader_plan(), self.__history, reason)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Make the next ``iter()`` go on from a position. One that does not fit is a ValueError.

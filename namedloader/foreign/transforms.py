@@ -31,14 +31,15 @@ def _monai_class() -> type | tuple[()]:
 
 
 def _classes() -> tuple[type, ...]:
-    """Of the libraries that the program has imported."""
+    """Return the transform classes of the libraries that the program has imported."""
     module = sys.modules.get("albumentations")
     found = [_monai_class(), *(getattr(module, n, ()) for n in ("BasicTransform", "BaseCompose"))]
     return tuple(cls for cls in found if isinstance(cls, type))
 
 
 def transforms_among(found: Iterable[Found]) -> list[Found]:
-    """A stream is none: it may shuffle by its generator, alike in all workers, and then shard."""
+    """Streams are not reseeded, because all workers may rely on shuffling alike before they
+    shard."""
     classes = _classes()
     return [
         (path, value)
@@ -50,7 +51,7 @@ def transforms_among(found: Iterable[Found]) -> list[Found]:
 
 
 def generators_of(transform: object) -> list[Found]:
-    """MONAI's transforms share one of their class's, until they are seeded."""
+    """Until they are seeded, MONAI's transforms share a generator that belongs to their class."""
     found = [(f".{name}", getattr(transform, name, None)) for name in _GENERATORS]
     return [(step, value) for step, value in found if is_generator(value)]
 

@@ -20,7 +20,7 @@ from ..foreign.inspection import is_stateful, length_of
 from ..foreign.wrappers import layers_of
 from ..loader import NamedDataLoader
 from ..plan.parts import Plan
-from ..run.checkpoint import Moment, load_state
+from ..run.checkpoint import SaveReason, load_state
 from ..run.history import History
 from ..state.position import Resumption
 from .gathering import gather_exactly
@@ -76,7 +76,7 @@ def original_of(loader: T) -> T | None:
     return None
 
 
-def saving_moment() -> Moment:
+def save_reason() -> SaveReason:
     """The position that a Trainer means, if one is asking for the state. It counts batches itself,
     and does not ask past the last one."""
     trainer = _trainer_within("fit_loop", "on_save_checkpoint")
@@ -130,14 +130,14 @@ def _follow_lightning(loader: object, plan: Plan, history: History) -> None:
     if (resumption := history.resumption()) is not None:
         _resumed[history] = resumption, begun
         if setting_up and plan.ordering.divides:
-            order, steps = (
+            schedule, steps = (
                 plan.schedule(history.saved_rng, history.warn_once),
                 _steps_in_epoch(trainer),
             )
             if trainer.is_last_batch:
                 _recount(trainer, 0)
             elif resumption.position.phase == "during" and length_of(loader) == steps:
-                _recount(trainer, order.count_left(resumption.position))
+                _recount(trainer, schedule.count_left(resumption.position))
         return
     # One that is cycled goes through several epochs in each of the Trainer's.
     is_cycled = combined._mode == "max_size_cycle" and len(combined.flattened) > 1

@@ -18,7 +18,7 @@ from .._torch_private import Unintercepted
 
 Generator = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
 # Values by the accessor's name. They are stored, so a change needs a new version of the state.
-Readings = dict[str, str | int]
+SavedAttributes = dict[str, str | int]
 
 
 class Role(Enum):
@@ -130,17 +130,17 @@ class StateAccessors(dict[str, Accessor]):
     def named(self, *roles: Role) -> list[str]:
         return [name for name, accessor in self.items() if accessor.role in roles]
 
-    def read(self, names: Iterable[str]) -> Readings:
+    def read(self, names: Iterable[str]) -> SavedAttributes:
         found = {name: self[name].get() for name in names if name in self}
         return {name: value for name, value in found.items() if value is not None}
 
-    def write(self, readings: Readings, *roles: Role) -> None:
-        """Write those that have one of the roles, or all."""
+    def write(self, readings: SavedAttributes, *roles: Role) -> None:
+        """Write the values whose accessors have one of the roles. Without roles, write all."""
         for name, value in readings.items():
             if name in self and (not roles or self[name].role in roles):
                 self[name].set(value)
 
-    def raise_epochs(self, readings: Readings) -> None:
+    def raise_epochs(self, readings: SavedAttributes) -> None:
         """Write the later epochs only, since the program may have set the next one already."""
         for name, epoch in self.read(self.named(Role.EPOCH)).items():
             if int(readings.get(name, epoch)) > int(epoch):
@@ -149,8 +149,8 @@ class StateAccessors(dict[str, Accessor]):
     def peek(self, names: Iterable[str]) -> dict[str, object]:
         return {name: self[name].peek() for name in names}
 
-    def changed_since(self, peeked: Mapping[str, object]) -> Readings:
-        """The earlier values of those that have changed."""
+    def changed_since(self, peeked: Mapping[str, object]) -> SavedAttributes:
+        """Return the earlier values of the accessors that have changed."""
         changed = {n: self[n].encoded(old) for n, old in peeked.items() if self[n].peek() != old}
         return {name: value for name, value in changed.items() if value is not None}
 

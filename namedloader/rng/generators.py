@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 from collections.abc import Container, Iterator
 
-from .accessors import GLOBALS, Readings
+from .accessors import GLOBALS, SavedAttributes
 
 
 def derived(*parts: object) -> int:
@@ -33,10 +33,10 @@ class SavedGlobalRng:
     """
 
     def __init__(self) -> None:
-        self._ours: Readings = {}
-        self._theirs: Readings = {}
+        self._ours: SavedAttributes = {}
+        self._theirs: SavedAttributes = {}
 
-    def adopt(self, readings: Readings) -> None:
+    def adopt(self, readings: SavedAttributes) -> None:
         self._theirs = GLOBALS.read(readings)
         self._ours = {n: readings[n] for n, theirs in self._theirs.items() if theirs != readings[n]}
 

@@ -14,44 +14,46 @@ from ..state.position import Position, Resumption
 from .epoch import next_position
 from .history import History
 
-# A framework may count batches otherwise than the loader does. With the middle two, its epoch goes
-# on even if the loader's has ended.
-Moment = Literal["now", "within the epoch", "before the last batch", "after the epoch"]
+# Which position a caller wants saved. A framework may count batches otherwise than the loader does.
+# With the middle two reasons, the framework's epoch goes on even if the loader's epoch has ended.
+SaveReason = Literal["now", "within the epoch", "before the last batch", "after the epoch"]
 
 
-def saved_state(plan: Plan, history: History, moment: Moment = "now") -> stored.State:
-    order = plan.schedule(history.saved_rng, history.warn_once)
+def saved_state(plan: Plan, history: History, reason: SaveReason = "now") -> stored.State:
+    schedule = plan.schedule(history.saved_rng, history.warn_once)
     resumption = history.resumption()
     if (loaded := history.loaded_state()) is not None:
         return stored.without_extras(loaded) or loaded
     if resumption is None or not history.is_waiting_to_resume():
-        position = _position(order, plan, history, moment)
-        is_behind = plan.source.is_read_ahead and moment == "before the last batch"
+        position = _position(schedule, plan, history, reason)
+        is_behind = plan.source.is_read_ahead and reason == "before the last batch"
         is_live = not (plan.workers.uses_processes or is_behind)
         if resumption is None and history.current() is not None and is_live:
             present = plan.source.present_position()
             position = position if present is None else position._replace(readers=(present,))
         _require_own_states(position, history)
         resumption = Resumption(position, history.last_epoch)
-    return stored.state_of(resumption, order.fingerprint(), plan.ordering.share)
+    return stored.state_of(resumption, schedule.fingerprint(), plan.ordering.share)
 
 
-def _position(order: Schedule, plan: Plan, history: History, moment: Moment) -> Position:
+def _position(schedule: Schedule, plan: Plan, history: History, reason: SaveReason) -> Position:
     progress = history.current()
-    is_within = moment in ("within the epoch", "before the last batch")
+    is_within = reason in ("within the epoch", "before the last batch")
     if progress is not None and progress.position.phase == "after" and is_within:
-        return progress.position._replace(phase="during", readings=order.readings(progress.drawn))
+        return progress.position._replace(
+            phase="during", readings=schedule.readings(progress.issued)
+        )
     if progress is not None and progress.position.phase != "after":
-        is_behind = moment == "before the last batch"
+        is_behind = reason == "before the last batch"
         position = progress.previous if is_behind else progress.position
         if position.readings is not None:
             return position
-        if moment != "after the epoch":
-            return position._replace(readings=order.readings(position.order))
-    position = next_position(progress, order, plan, history)
-    readings = order.readings(position.order)
-    if moment == "after the epoch" and progress is not None:
-        epochs = order.accessors.read(order.accessors.named(Role.EPOCH))
+        if reason != "after the epoch":
+            return position._replace(readings=schedule.readings(position.order))
+    position = next_position(progress, schedule, plan, history)
+    readings = schedule.readings(position.order)
+    if reason == "after the epoch" and progress is not None:
+        epochs = schedule.accessors.read(schedule.accessors.named(Role.EPOCH))
         readings |= {name: int(epoch) + 1 for name, epoch in epochs.items()}
     return position._replace(readings=readings)
 
@@ -76,6 +78,6 @@ def load_state(
     given: Mapping[str, Any] | Sequence[Mapping[str, Any]], plan: Plan, history: History
 ) -> None:
     state = stored.joined(given, plan.ordering.ranks.rank) if isinstance(given, Sequence) else given
-    order = plan.schedule(history.saved_rng, history.warn_once)
-    resumption = stored.resumption_of(state, order.fingerprint(), plan.ordering.ranks)
+    schedule = plan.schedule(history.saved_rng, history.warn_once)
+    resumption = stored.resumption_of(state, schedule.fingerprint(), plan.ordering.ranks)
     history.load(resumption, stored.without_extras(state))

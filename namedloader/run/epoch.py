@@ -10,7 +10,7 @@ from torch.utils.data import IterDataPipe
 from .._torch_private import drawn_seed, seed_shared_by_ranks
 from ..foreign.wrappers import set_epoch_of
 from ..plan.parts import Plan
-from ..rng.accessors import Readings
+from ..rng.accessors import SavedAttributes
 from ..rng.generators import derived
 from ..schedule.ordering import Schedule
 from ..state.position import EpochSeeds, Position, Resumption, SourcePosition
@@ -21,7 +21,7 @@ from .lane_replay import with_own_lanes
 class Epoch(NamedTuple):
     """An epoch that is ready for its first task."""
 
-    order: Schedule
+    schedule: Schedule
     position: Position
     # What a state holds until the first batch is out. Resuming from it draws the seeds again.
     unopened: Position
@@ -30,7 +30,7 @@ class Epoch(NamedTuple):
 
 
 def opened_epoch(plan: Plan, history: History, has_warm_workers: bool) -> Epoch:
-    order = plan.schedule(history.saved_rng, history.warn_once)
+    schedule = plan.schedule(history.saved_rng, history.warn_once)
     resumption, last = history.resumption(), history.current()
     interrupted = last.position if last is not None and last.is_interrupted else None
     if resumption is not None:
@@ -39,15 +39,15 @@ def opened_epoch(plan: Plan, history: History, has_warm_workers: bool) -> Epoch:
             # The interrupted try has used the dataset, and noted the state that it had before.
             position = resumption.position._replace(readers=interrupted.readers)
             resumption = resumption._replace(position=position)
-        resumption = _for_chosen_epoch(_adapted(resumption, plan, history), order, plan, history)
+        resumption = _for_chosen_epoch(_adapted(resumption, plan, history), schedule, plan, history)
     if resumption is not None:
         position, last_epoch, is_resumed = resumption.position, resumption.last_epoch, True
         if position.seeds.was_set:  # A new process's sampler and dataset have not heard of it.
             for source in (plan.ordering.sampler, plan.source.dataset):
                 set_epoch_of(source, position.seeds.epoch)
-        order.restore(resumption)
+        schedule.restore(resumption)
     else:
-        position, last_epoch, is_resumed = next_position(last, order, plan, history), 0, False
+        position, last_epoch, is_resumed = next_position(last, schedule, plan, history), 0, False
         if interrupted is not None and _can_go_back(position.readers, plan.workers.copies):
             # The dataset may have given samples that the loop never got, so it is taken back.
             is_resumed, has_warm_workers = True, False
@@ -56,26 +56,28 @@ def opened_epoch(plan: Plan, history: History, has_warm_workers: bool) -> Epoch:
             position = position._replace(readers=())
         if not has_warm_workers:
             position = position._replace(seeds=position.seeds._replace(base_seed=None))
-        order.begin(position)
-        position = position._replace(readings=order.readings(position.order))
+        schedule.begin(position)
+        position = position._replace(readings=schedule.readings(position.order))
     readers = position.readers or (SourcePosition(),) * plan.workers.copies
     position = position._replace(
-        order=order.snapshot(), readers=readers, batch_sizes=order.batch_sizes
+        order=schedule.snapshot(), readers=readers, batch_sizes=schedule.batch_sizes
     )
     if position.phase == "before" and plan.ordering.first_task:
         position = position._replace(ahead=tuple(range(plan.ordering.first_task)))
     if resumption is not None and position.seeds.base_seed is not None:
-        seeds = position.seeds._replace(base_seed=order.seed_for_new_workers(position))
+        seeds = position.seeds._replace(base_seed=schedule.seed_for_new_workers(position))
     else:
         seeds = position.seeds
     if position.phase == "before":
         with history.saved_rng.in_use():
-            seeds = _drawn(seeds, order, plan)
-    lanes = order.lanes(position, seeds, functools.partial(with_own_lanes, plan, history.warn_once))
+            seeds = _drawn(seeds, schedule, plan)
+    lanes = schedule.lanes(
+        position, seeds, functools.partial(with_own_lanes, plan, history.warn_once)
+    )
     opened = position._replace(seeds=seeds, readings=None, lanes=lanes)
     if position.phase == "during":
         position = position._replace(lanes=lanes)
-    return Epoch(order, opened, position, is_resumed, max(last_epoch, seeds.epoch))
+    return Epoch(schedule, opened, position, is_resumed, max(last_epoch, seeds.epoch))
 
 
 def _can_go_back(readers: tuple[SourcePosition, ...], copies: int) -> bool:
@@ -99,19 +101,21 @@ def following(position: Position, plan: Plan) -> Position:
     return position.next_epoch(is_persistent or not plan.workers.uses_processes, is_persistent)
 
 
-def next_position(last: Progress | None, order: Schedule, plan: Plan, history: History) -> Position:
+def next_position(
+    last: Progress | None, schedule: Schedule, plan: Plan, history: History
+) -> Position:
     """The start of the epoch that `iter()` would begin now, if no state is loaded."""
     position = Position()
     if last is not None:
-        position = following(last.position._replace(order=last.drawn), plan)
-    given = _changed(order.sampler_epochs(position.order), history.sampler_epochs)
+        position = following(last.position._replace(order=last.issued), plan)
+    given = _changed(schedule.sampler_epochs(position.order), history.sampler_epochs)
     requested = history.requested_epoch
     epoch = next(n for n in (given, requested, history.last_epoch + 1) if n is not None)
     seeds = position.seeds._replace(epoch=epoch, was_set=epoch == requested)
     return position._replace(seeds=seeds)
 
 
-def _changed(epochs: Readings, before: Readings) -> int | None:
+def _changed(epochs: SavedAttributes, before: SavedAttributes) -> int | None:
     """A new sampler's epoch is 0, so that is no change."""
     changed = [int(n) for name, n in epochs.items() if n != before.get(name, 0) and int(n) >= 0]
     return changed[0] if changed else None
@@ -147,16 +151,16 @@ def _adapted(resumption: Resumption, plan: Plan, history: History) -> Resumption
 
 
 def _for_chosen_epoch(
-    resumption: Resumption, order: Schedule, plan: Plan, history: History
+    resumption: Resumption, schedule: Schedule, plan: Plan, history: History
 ) -> Resumption | None:
     """Move on to a later epoch that `set_epoch` has asked for. None if it asks for an earlier."""
     position, epoch = resumption.position, history.requested_epoch
     saved, readings = position.seeds.epoch, position.readings or {}
     if epoch is None:
         # A loop sets its sampler's epoch by habit, so that alone never drops the rest of one.
-        epochs = order.sampler_epochs(position.order)
+        epochs = schedule.sampler_epochs(position.order)
         later = [int(n) for name, n in epochs.items() if int(n) > int(readings.get(name, n))]
-        if not later or (position.phase == "during" and order.count_left(position) != 0):
+        if not later or (position.phase == "during" and schedule.count_left(position) != 0):
             return resumption
         epoch = later[0]
     elif epoch == saved:
@@ -170,7 +174,7 @@ def _for_chosen_epoch(
         )
         return None
     if position.phase == "during":
-        if left := order.count_left(position):
+        if left := schedule.count_left(position):
             history.warn_once(
                 "later epoch",
                 f"set_epoch({epoch}) leaves out the last {left} batches of epoch {saved}, where "
@@ -187,22 +191,22 @@ def _for_chosen_epoch(
     return resumption._replace(position=position, last_epoch=epoch)
 
 
-def _drawn(seeds: EpochSeeds, order: Schedule, plan: Plan) -> EpochSeeds:
+def _drawn(seeds: EpochSeeds, schedule: Schedule, plan: Plan) -> EpochSeeds:
     """Draw what stock draws, in its order, since the global generator is the user's too."""
     if (seed := plan.ordering.seed) is not None:
         base_seed = derived(seed, seeds.epoch, plan.ordering.ranks.rank, "workers") >> 1
         return seeds._replace(base_seed=base_seed, pipe_seed=derived(seed, seeds.epoch, "pipe"))
     if seeds.base_seed is not None:  # The workers are persistent, and have had an epoch.
-        order.open()
+        schedule.open()
         return seeds._replace(pipe_seed=_drawn_pipe_seed(plan))
     pipe_seed = _drawn_pipe_seed(plan)
     if plan.workers.count:
         iter(plan.ordering.sampler)
     else:
-        order.open()
+        schedule.open()
     base_seed = drawn_seed(plan.ordering.generator)
     if plan.workers.count:
-        order.open()
+        schedule.open()
         _drawn_pipe_seed(plan)
     return seeds._replace(base_seed=base_seed, pipe_seed=pipe_seed)
 

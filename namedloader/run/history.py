@@ -1,5 +1,7 @@
-"""What a loader remembers from one epoch to the next. It holds no iterator, which would keep that
-iterator's workers running."""
+"""What a loader remembers from one epoch to the next.
+
+The history holds no iterator, since that would keep the iterator's workers running.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +11,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..rng.accessors import Readings
+from ..rng.accessors import SavedAttributes
 from ..rng.generators import SavedGlobalRng
 from ..state.position import Position, Resumption
 from ..state.stored import State
@@ -24,11 +26,11 @@ if TYPE_CHECKING:
 class Progress:
     """The record of one epoch, which its iterator writes by plain assignments."""
 
-    __slots__ = ("drawn", "fillers", "is_interrupted", "position", "previous", "stats", "used_at")
+    __slots__ = ("fillers", "is_interrupted", "issued", "position", "previous", "stats", "used_at")
 
     def __init__(self, position: Position, stats: Stats) -> None:
         self.position = self.previous = position  # After the last batch, and before it.
-        self.drawn = position.order  # The order has run ahead to here.
+        self.issued = position.order  # The schedule has run ahead to here.
         self.fillers = False, False  # Whether the last batch was filler, and the one before it.
         self.is_interrupted = False  # Whether the last `next()` was cut short.
         self.stats = stats
@@ -48,7 +50,7 @@ class History:
         self.saved_rng = SavedGlobalRng()
         self.last_epoch = -1  # That of the latest iter().
         self.requested_epoch: int | None = None  # By `loader.set_epoch`.
-        self.sampler_epochs: Readings = {}  # As they were at the latest iter() or request.
+        self.sampler_epochs: SavedAttributes = {}  # As they were at the latest iter() or request.
         self._epochs: list[_Epoch] = []  # The latest, and those that were running at its start.
         self._dropped: list[object] = []  # The references to owners, in the order of their deaths.
         self._resumption: Resumption | None = None
@@ -98,11 +100,11 @@ class History:
         self._resumption, self._loaded_state, self._resumed = resumption, state, None
         self.requested_epoch = None
 
-    def request_epoch(self, epoch: int, sampler_epochs: Readings) -> None:
+    def request_epoch(self, epoch: int, sampler_epochs: SavedAttributes) -> None:
         self.requested_epoch, self.sampler_epochs = epoch, sampler_epochs
 
     def add(
-        self, progress: Progress, owner: object, last_epoch: int, sampler_epochs: Readings
+        self, progress: Progress, owner: object, last_epoch: int, sampler_epochs: SavedAttributes
     ) -> None:
         """Record an `iter()` that has succeeded."""
         if self.resumption() is not None:

@@ -1,7 +1,7 @@
 """The tasks in flight.
 
-A task stays open from when it is drawn until its delivery has been handed to the user. So whatever
-becomes of the workers, the open tasks and the position are enough to go on.
+A task stays open from when the schedule gives it until its delivery has been handed to the user. So
+whatever becomes of the workers, the open tasks and the position are enough to go on.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from ..state.position import Position, SourcePosition, Task
 from ..workers.delivery import Delivery
 from ..workers.own_generators import own_generators
 
-# While one batch is late, the workers that are free go on, up to this many times the window.
-_MOST_WINDOWS = 4
+# While one batch is late, the workers that are free go on, up to this many times the usual tasks.
+_MOST_STRETCH = 4
 _AVERAGED = 16
 
 
@@ -27,24 +27,24 @@ class Slot:
 
     task: Task
     worker: int
-    before: SourcePosition  # The order's, before this task.
+    before: SourcePosition  # The schedule's position before this task.
     delivery: Delivery | None = None
     transfer: Transfer | None = None
 
 
-class Window:
-    """Draws tasks from the order, gives each a worker, and says which delivery is due."""
+class TasksInFlight:
+    """Takes tasks from the schedule, gives each a worker, and says which delivery is due."""
 
-    def __init__(self, order: Schedule, plan: Plan, position: Position) -> None:
-        self._order, self._plan = order, plan
+    def __init__(self, schedule: Schedule, plan: Plan, position: Position) -> None:
+        self._schedule, self._plan = schedule, plan
         self.open: dict[int, Slot] = {}
-        self.drawn = position.order  # The order's position after the last task that was drawn.
+        self.issued = position.order  # The schedule's position after its last task.
         self._already_delivered = set(position.ahead)
         self._deaths: dict[int, Delivery] = {}
         self._retired: set[int] = set()
-        self._is_drawing = self.is_exhausted = False
+        self._is_opening = self.is_exhausted = False
         self.size = plan.tasks_in_flight()  # How many tasks should be open.
-        # Under `concurrent_reads=` the size follows from that of the latest batches.
+        # Under `concurrent_reads=` the size follows from the calls that the latest batches needed.
         self._calls = deque[int](maxlen=_AVERAGED) if plan.source.overlaps_batches else None
         self._plan_dealing()
 
@@ -62,13 +62,13 @@ class Window:
 
     # ---- tasks out ----
 
-    def draw(self) -> Slot | None:
+    def open_next(self) -> Slot | None:
         """Open the next task, if there is one."""
         while not self.is_exhausted:
-            if self._is_drawing:
-                self._order.rewind(self.drawn)
-            self._is_drawing = True
-            task, before, after = self._order.next_task(), self.drawn, self._order.snapshot()
+            if self._is_opening:
+                self._schedule.rewind(self.issued)
+            self._is_opening = True
+            task, before, after = self._schedule.next_task(), self.issued, self._schedule.snapshot()
             slot = None
             if task is not None and task.number not in self._already_delivered:
                 if before.start is not after.start:
@@ -81,7 +81,7 @@ class Window:
             # No call from here on, so that an interrupt finds all of this done or none of it.
             if slot is not None:
                 self.open[slot.task.number] = slot
-            self.drawn, self.is_exhausted, self._is_drawing = after, task is None, False
+            self.issued, self.is_exhausted, self._is_opening = after, task is None, False
             if slot is not None:
                 return slot
         return None
@@ -89,12 +89,15 @@ class Window:
     def open_filler(self, batch: object) -> Slot:
         """Open a task that no worker needs to answer."""
         delivery = Delivery(0, -1, 0, is_filler=True, batch=batch)
-        slot = Slot(Task(-1, None, None, is_filler=True), 0, self.drawn, delivery)
+        slot = Slot(Task(-1, None, None, is_filler=True), 0, self.issued, delivery)
         self.open[slot.task.number] = slot
         return slot
 
     def _worker_for(self, task: Task) -> int:
-        workers, slots = self._order.workers_for(task, self._plan.workers.count), self.open.values()
+        workers, slots = (
+            self._schedule.workers_for(task, self._plan.workers.count),
+            self.open.values(),
+        )
         if self._balances:
             return min(workers, key=[s.worker for s in slots if s.delivery is None].count)
         if self._plan.workers.in_order:
@@ -109,12 +112,12 @@ class Window:
         calls = self._calls
         self.size = self._plan.tasks_in_flight(sum(calls) / len(calls) if calls else 1)
         for slot in self.open.values():
-            slot.worker = self._order.workers_for(slot.task, plan.workers.count or 1)[0]
+            slot.worker = self._schedule.workers_for(slot.task, plan.workers.count or 1)[0]
 
     def is_short_of_work(self) -> bool:
         """Whether workers are idle that could go on past a late batch."""
         size = self.size
-        if not self._stretches or len(self.open) >= _MOST_WINDOWS * size:
+        if not self._stretches or len(self.open) >= _MOST_STRETCH * size:
             return False
         return sum(slot.delivery is None for slot in self.open.values()) < size
 
@@ -155,18 +158,19 @@ class Window:
         return None
 
     def goes_on_after(self, slot: Slot, delivery: Delivery) -> bool:
-        """Whether the order can do without a stream that has ended, or a worker that has died."""
+        """Whether the schedule can do without a stream that has ended, or a worker that has
+        died."""
         if delivery.outcome == "end":
-            goes_on = self._order.note_end(slot.task, slot.worker)
+            goes_on = self._schedule.note_end(slot.task, slot.worker)
         else:
-            goes_on = self._order.retire(slot.worker)
+            goes_on = self._schedule.retire(slot.worker)
         if goes_on and delivery.lane is None:
             self._retired.add(slot.worker)
         return goes_on
 
     def position_after(self, position: Position, slot: Slot, delivery: Delivery) -> Position:
         seeds, _, _, ahead, readers, batches, skipped, sizes, _, lanes = position
-        order, task = self.drawn, slot.task
+        order, task = self.issued, slot.task
         for other in self.open.values():
             if other is not slot:
                 order = other.before

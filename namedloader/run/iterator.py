@@ -29,10 +29,10 @@ from ..workers.delivery import Delivery
 from ..workers.diagnosis import stuck
 from .epoch import opened_epoch
 from .history import History, Progress
-from .in_flight import Slot, Window
+from .in_flight import Slot, TasksInFlight
 from .lockstep import Leaving, agreement
 from .placement import Placement
-from .repeat_checks import warn_of_traps
+from .repeat_checks import warn_of_repeats
 from .review import Review
 from .stats import Stats, add_delivery
 from .supervisor import Supervisor
@@ -52,7 +52,7 @@ class Planned(HookedLoader[T]):
 
 
 class LoaderIterator(HookedIterator[Planned[Any]]):
-    """Asks the window for the batch that is due, and records the position as it hands it over."""
+    """Waits for the batch that is due, and records the position as it hands that batch over."""
 
     def __init__(self, loader: Planned[Any], plan: Plan, history: History) -> None:
         self._plan, self._history, self._tuner = plan, history, history.tuner
@@ -71,7 +71,7 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
 
     def __len__(self) -> int:
         sampler, first_task = self._plan.ordering.sampler, self._plan.ordering.first_task
-        return self._order.length(lambda: len(sampler) - first_task)  # type: ignore[arg-type]
+        return self._schedule.length(lambda: len(sampler) - first_task)  # type: ignore[arg-type]
 
     def __reduce__(self) -> str:
         raise NotImplementedError("an iterator cannot be pickled. Save loader.state_dict().")
@@ -90,13 +90,15 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
                 False,
             )
         plan = self._plan
-        order, position, unopened, is_resumed, last_epoch = opened_epoch(plan, history, is_warm)
-        self._order, self._window = order, Window(order, plan, position)
+        schedule, position, unopened, is_resumed, last_epoch = opened_epoch(plan, history, is_warm)
+        self._schedule, self._in_flight = schedule, TasksInFlight(schedule, plan, position)
         stats = Stats(workers=plan.workers.count, is_tuned=self._tuner is not None)
         stats.concurrent_reads = plan.source.concurrent_reads
         self._review = Review(plan, history, stats, position.skipped)
         is_warm = is_warm and not is_resumed
-        supervisor.begin(plan, self._window, position, "resume" if is_resumed else "epoch", is_warm)
+        supervisor.begin(
+            plan, self._in_flight, position, "resume" if is_resumed else "epoch", is_warm
+        )
         supervisor.fill()
         readers = list(position.readers)
         for report in supervisor.reports(plan.workers.timeout or _STALL_SECONDS):
@@ -104,13 +106,16 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
             self._review.show_warnings(report)
         self._position = position._replace(readers=tuple(readers))
         self._progress = Progress(unopened._replace(readers=tuple(readers)), stats)
-        self._progress.drawn = self._window.drawn
+        self._progress.issued = self._in_flight.issued
         self._may_be_spent = position.phase == "during" and history.requested_epoch is None
-        self._lockstep, self._first_step = agreement(order, plan, history)
+        self._lockstep, self._first_step = agreement(schedule, plan, history)
         last = history.current()
         self._epoch_before = None if last is None or is_resumed else last.position
         history.add(
-            self._progress, self._window, last_epoch, order.sampler_epochs(self._window.drawn)
+            self._progress,
+            self._in_flight,
+            last_epoch,
+            schedule.sampler_epochs(self._in_flight.issued),
         )
         self._is_closed = False
         stats.wait_seconds = stats.total_seconds = perf_counter() - self._began
@@ -128,7 +133,7 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
     @never_traced
     def __next__(self) -> Any:
         asked, had_subclasses = perf_counter(), subclasses_enabled()
-        window, progress = self._window, self._progress
+        in_flight, progress = self._in_flight, self._progress
         while True:
             progress.is_interrupted = True
             try:
@@ -141,8 +146,8 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
                 raise
             now = perf_counter()
             # The hand-over.
-            self._position, progress.drawn, progress.used_at = position, window.drawn, now
-            del window.open[slot.task.number]
+            self._position, progress.issued, progress.used_at = position, in_flight.issued, now
+            del in_flight.open[slot.task.number]
             progress.is_interrupted = False
             stats = progress.stats
             stats.wait_seconds += now - asked
@@ -163,23 +168,25 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
             return self._prepared()
 
     def _prepared(self) -> tuple[Slot, Delivery, Position]:
-        """The next delivery, ready to be handed over, and the position after it."""
+        """Return the next delivery, ready to be handed over, and the position after it."""
         if self._is_closed:
             raise StopIteration
-        window, supervisor = self._window, self._supervisor
+        in_flight, supervisor = self._in_flight, self._supervisor
         if self._tuner is not None:
             self._tune(self._tuner)
         elif supervisor.needs_restart():
             self._restart()
-        slot = window.due() or self._awaited()
+        slot = in_flight.due() or self._awaited()
         if self._first_step is not None:
             self._first_step()
             self._first_step = None
         slot = slot or self._filler_or_end()
         delivery, position = slot.delivery, self._position
         assert delivery is not None
-        is_lost = delivery.outcome in ("end", "death") and not window.goes_on_after(slot, delivery)
-        if window.size:
+        is_lost = delivery.outcome in ("end", "death") and not in_flight.goes_on_after(
+            slot, delivery
+        )
+        if in_flight.size:
             supervisor.fill(extra=1)
         if delivery.warnings or delivery.fingerprints or delivery.skipped or delivery.error:
             self._review.judge(slot.task, delivery, position)
@@ -187,31 +194,31 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
             if self._lockstep and self._lockstep.verdict(position.batches, delivery) == "end":
                 self._finish()
             if self._placement is not None:
-                self._placement.place(slot, delivery, window)
+                self._placement.place(slot, delivery, in_flight)
             if self._reported_length is not None and not delivery.is_filler:
                 self._review.check_length(self._reported_length, position.batches + 1)
         elif is_lost:
             supervisor.request_restart()
         add_delivery(self._progress.stats, delivery)
-        after = window.position_after(position, slot, delivery)
+        after = in_flight.position_after(position, slot, delivery)
         if position.phase == "before":
-            warn_of_traps(self._plan.ordering, after, self._epoch_before, self._history.warn_once)
+            warn_of_repeats(self._plan.ordering, after, self._epoch_before, self._history.warn_once)
         return slot, delivery, after
 
     def _tune(self, tuner: Tuner) -> None:
-        window, position = self._window, self._position
+        in_flight, position = self._in_flight, self._position
         stats, before = self._progress.stats, self._times
         if stats.total_seconds - before.step - before.wait >= tuner.pause:
             self._times = Times.of(stats)
             if tuner.count == self._plan.workers.count:
                 tuner.observe(before, self._times, self._plan, position.lanes)
-        if not window.is_exhausted:  # Otherwise the change can wait for the next epoch.
+        if not in_flight.is_exhausted:  # Otherwise the change can wait for the next epoch.
             self._adopt_choice(tuner)
         plan = self._plan
         if self._supervisor.needs_restart():
             stats.workers = plan.workers.count
             self._position = position._replace(readers=(SourcePosition(),) * plan.workers.copies)
-            window.reassign(plan)
+            in_flight.reassign(plan)
             self._restart()
         if not plan.workers.count:
             tuner.before_reading()
@@ -225,30 +232,32 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
         lockstep = self._lockstep
         if lockstep is None or lockstep.verdict(self._position.batches, None) == "end":
             self._finish()
-        return self._window.open_filler(lockstep.filler())
+        return self._in_flight.open_filler(lockstep.filler())
 
     def _restart(self) -> None:
         position = self._position
         if position.phase == "during":
-            seeds = position.seeds._replace(base_seed=self._order.seed_for_new_workers(position))
+            seeds = position.seeds._replace(base_seed=self._schedule.seed_for_new_workers(position))
             self._position = position._replace(seeds=seeds)
-        self._supervisor.begin(self._plan, self._window, self._position, "restart", is_warm=False)
+        self._supervisor.begin(
+            self._plan, self._in_flight, self._position, "restart", is_warm=False
+        )
 
     def _awaited(self) -> Slot | None:
-        """None once the order has no more tasks."""
-        window, supervisor, plan = self._window, self._supervisor, self._plan
+        """Wait for the batch that is due. Return None once the schedule has no more tasks."""
+        in_flight, supervisor, plan = self._in_flight, self._supervisor, self._plan
         if self._placement is not None:
             self._placement.before_reading()
-        if not window.size:  # There is nothing to wait for.
+        if not in_flight.size:  # There is nothing to wait for.
             return supervisor.made_now()
         patience = plan.workers.timeout or _STALL_SECONDS
         deadline = perf_counter() + patience
         while True:
             supervisor.fill()
-            if not window.open:
+            if not in_flight.open:
                 return None
             has_news = supervisor.collect(deadline - perf_counter())
-            if (slot := window.due()) is not None:
+            if (slot := in_flight.due()) is not None:
                 return slot
             supervisor.stretch()
             # As in stock, the timeout is for any worker's answer.
@@ -259,9 +268,13 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
                 deadline = perf_counter() + patience
 
     def _finish(self) -> NoReturn:
-        progress, drawn = self._progress, self._window.drawn
-        self._position = self._position._replace(phase="after", order=drawn, ahead=())
-        progress.position, progress.drawn, progress.used_at = self._position, drawn, perf_counter()
+        progress, issued = self._progress, self._in_flight.issued
+        self._position = self._position._replace(phase="after", order=issued, ahead=())
+        progress.position, progress.issued, progress.used_at = (
+            self._position,
+            issued,
+            perf_counter(),
+        )
         if not (self._plan.workers.is_persistent and self._plan.workers.count):
             self.close()
         if self._may_be_spent and not progress.stats.batches:
@@ -269,7 +282,7 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
         raise StopIteration
 
     def _report_stall(self) -> None:
-        slots, timeout = self._window.open, self._plan.workers.timeout
+        slots, timeout = self._in_flight.open, self._plan.workers.timeout
         slot = next(slot for slot in slots.values() if slot.delivery is None)
         activity = self._supervisor.activity(slot.worker)
         text = stuck(activity, slots.get(activity.task, slot).task, self._plan.source)

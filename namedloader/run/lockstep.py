@@ -143,7 +143,7 @@ class Leaving:
 
 
 def agreement(
-    order: Schedule, plan: Plan, history: History
+    schedule: Schedule, plan: Plan, history: History
 ) -> tuple[Lockstep | None, Callable[[], None] | None]:
     """What an epoch's ranks must agree on: each step of a stream, or a foreign sampler's first."""
     is_stepped = plan.ordering.agrees_each_step
@@ -158,19 +158,19 @@ def agreement(
                 "uneven='keep'.",
             )
         return None, None
-    if not (is_stepped or order.disagreement):
+    if not (is_stepped or schedule.disagreement):
         return None, None
     channel = history.channel(plan.ordering.group)
-    first_step = functools.partial(_require_same_order, channel, order)
+    first_step = functools.partial(_require_same_order, channel, schedule)
     return (
         Lockstep(channel, plan, history.warn_once) if is_stepped else None,
-        first_step if order.disagreement else None,
+        first_step if schedule.disagreement else None,
     )
 
 
-def _require_same_order(channel: Channel, order: Schedule) -> None:
+def _require_same_order(channel: Channel, schedule: Schedule) -> None:
     """Compare the ranks' first steps through a sampler."""
-    crc = order.first_step_crc or 0
+    crc = schedule.first_step_crc or 0
     # A rank that has peeked comes to this step twice, and the others only once.
     if crc == _AGREED.get(channel):
         return
@@ -178,6 +178,6 @@ def _require_same_order(channel: Channel, order: Schedule) -> None:
     differing = [
         r for r, each in enumerate(messages) if each.fingerprint != messages[0].fingerprint
     ]
-    if differing and order.disagreement:
-        raise RuntimeError(order.disagreement.format(differing[0]))
+    if differing and schedule.disagreement:
+        raise RuntimeError(schedule.disagreement.format(differing[0]))
     _AGREED[channel] = crc

@@ -9,7 +9,7 @@ from ..errors import recurs
 from ..workers.delivery import Delivery
 from ..workers.interface import Staffing
 from ..workers.pin_thread import pin
-from .in_flight import Slot, Window
+from .in_flight import Slot, TasksInFlight
 from .supervisor import Supervisor
 
 
@@ -24,7 +24,7 @@ class Placement:
         if self._mover is not None and not self._supervisor.has_workers:
             self._mover.synchronize()  # The dataset may refill a buffer that it pinned itself.
 
-    def place(self, slot: Slot, delivery: Delivery, window: Window) -> None:
+    def place(self, slot: Slot, delivery: Delivery, in_flight: TasksInFlight) -> None:
         mover, pins_for = self._mover, self._pins_for
         if pins_for is not None and (slot.task.is_filler or not self._supervisor.has_workers):
             with torch.accelerator.device_index(pins_for.index):
@@ -39,13 +39,13 @@ class Placement:
                 raise
             delivery.fail(error)
         if mover.stream is not None and self._supervisor.has_workers:
-            self._look_ahead(mover, slot, window)
+            self._look_ahead(mover, slot, in_flight)
 
-    def _look_ahead(self, mover: Mover, present: Slot, window: Window) -> None:
+    def _look_ahead(self, mover: Mover, present: Slot, in_flight: TasksInFlight) -> None:
         """Start the copy of the next batch if that is here. Waiting would hold this one back."""
         self._supervisor.collect(0)
-        slot = window.due(after=present)
-        others = [other for other in window.open.values() if other is not present]
+        slot = in_flight.due(after=present)
+        others = [other for other in in_flight.open.values() if other is not present]
         if slot and (delivery := slot.delivery) and not any(other.transfer for other in others):
             try:
                 slot.transfer = mover.start(delivery.batch)

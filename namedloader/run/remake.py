@@ -29,10 +29,10 @@ def remade_batch(plan: Plan, step: int, epoch: int) -> object:
     with undisturbed(sampler), undisturbed(dataset):
         set_epoch_of(sampler, epoch)
         set_epoch_of(dataset, epoch)
-        order = plan.schedule(SavedGlobalRng(), lambda key, text: None)
-        order.begin(Position(EpochSeeds(epoch)))
-        order.skip(step)
-        task, snapshot = order.next_task(), order.snapshot()
+        schedule = plan.schedule(SavedGlobalRng(), lambda key, text: None)
+        schedule.begin(Position(EpochSeeds(epoch)))
+        schedule.skip(step)
+        task, snapshot = schedule.next_task(), schedule.snapshot()
         if snapshot.carried or snapshot.state or is_stateful(sampler):
             raise ValueError(
                 "batch_at() needs an order that follows from the seed and the epoch, but this "

@@ -16,7 +16,7 @@ from ..tensor.containers import attributes_of
 _BATCHING = (data.BatchSampler, BudgetBatches)
 
 
-def warn_of_traps(
+def warn_of_repeats(
     ordering: Ordering,
     position: Position,
     before: Position | None,

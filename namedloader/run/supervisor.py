@@ -22,7 +22,7 @@ from ..workers.interface import STOP_SECONDS, Activity, Workers
 from ..workers.pin_thread import Pinned
 from ..workers.processes import Processes
 from ..workers.threads import Threads
-from .in_flight import Slot, Window
+from .in_flight import Slot, TasksInFlight
 
 # A lock refuses a wait that is too long, such as that of timeout=inf.
 _LONGEST_WAIT_SECONDS = 3600.0
@@ -31,10 +31,11 @@ _runs = itertools.count(1)
 
 
 class Supervisor:
-    """Owns the pool of workers, which may last for many epochs, and keeps their window full."""
+    """Owns the pool of workers, which may last for many epochs, and keeps them supplied with
+    tasks."""
 
     _plan: Plan
-    _window: Window
+    _in_flight: TasksInFlight
 
     def __init__(self, saved_rng: SavedGlobalRng) -> None:
         self._saved_rng, self.has_workers = saved_rng, False
@@ -47,33 +48,38 @@ class Supervisor:
 
     def needs_restart(self) -> bool:
         # In a forked child, the workers are still the parent's.
-        return self._needs_restart or (self._window.size > 0 and self._pid != os.getpid())
+        return self._needs_restart or (self._in_flight.size > 0 and self._pid != os.getpid())
 
     def request_restart(self) -> None:
         self._needs_restart = True
 
     def finish_epoch(self) -> bool:
         """Wait for the open tasks of an epoch that was left early, so that their memory can serve
-        the next. Return whether the workers can."""
+        the next. Return whether the workers can serve it too."""
         if self._pool is None or self.needs_restart() or not self.has_workers:
             return False
         if self._plan.source.overlaps_batches:  # The next Start makes them drop their reads.
-            return not self._window.has_lost_a_worker()
-        window, deadline = self._window, perf_counter() + STOP_SECONDS
-        while any(slot.delivery is None for slot in window.open.values()):
-            if window.has_lost_a_worker() or perf_counter() > deadline:
+            return not self._in_flight.has_lost_a_worker()
+        in_flight, deadline = self._in_flight, perf_counter() + STOP_SECONDS
+        while any(slot.delivery is None for slot in in_flight.open.values()):
+            if in_flight.has_lost_a_worker() or perf_counter() > deadline:
                 break
             self.collect(deadline - perf_counter())
-        return not window.has_lost_a_worker()
+        return not in_flight.has_lost_a_worker()
 
     def begin(
-        self, plan: Plan, window: Window, position: Position, reason: Reason, is_warm: bool
+        self,
+        plan: Plan,
+        in_flight: TasksInFlight,
+        position: Position,
+        reason: Reason,
+        is_warm: bool,
     ) -> None:
-        """Bring the workers to the position, and hand them the window's open tasks."""
+        """Bring the workers to the position, and hand them the open tasks."""
         self._needs_restart = True
-        self._plan, self._window, self._run = plan, window, next(_runs)
+        self._plan, self._in_flight, self._run = plan, in_flight, next(_runs)
         self.has_workers = plan.workers.count > 0
-        window.drop_deliveries()
+        in_flight.drop_deliveries()
         if self._pool is None or not is_warm:
             self._stop_pool()
             self._pool, self._pid = self._new_pool(position), os.getpid()
@@ -81,7 +87,7 @@ class Supervisor:
         starts = self._starts(position, reason, is_warm)
         self._awaited_reports = {worker for worker, s in enumerate(starts) if s.wants_report}
         self._pool.begin(starts)
-        for slot in window.open.values():
+        for slot in in_flight.open.values():
             self._pool.submit(slot.worker, slot.task)
         self._needs_restart = False
 
@@ -133,7 +139,7 @@ class Supervisor:
     def reports(self, seconds: float) -> list[Delivery]:
         """Wait for the workers that were asked where their datasets begin."""
         deadline = perf_counter() + seconds
-        while self._awaited_reports and not self._window.has_lost_a_worker():
+        while self._awaited_reports and not self._in_flight.has_lost_a_worker():
             self.collect(deadline - perf_counter())
             if perf_counter() > deadline:
                 break
@@ -141,23 +147,23 @@ class Supervisor:
         return reports
 
     def fill(self, extra: int = 0) -> None:
-        """Fill the window, and open `extra` tasks beyond it, if there are as many."""
-        window = self._window
-        while len(window.open) < window.size + extra and self._submit_next():
+        """Open tasks until the usual number and `extra` more are in flight, or none is left."""
+        in_flight = self._in_flight
+        while len(in_flight.open) < in_flight.size + extra and self._submit_next():
             pass
 
     def stretch(self) -> None:
         """Give idle workers the tasks beyond a late batch."""
-        while self._window.is_short_of_work() and self._submit_next():
+        while self._in_flight.is_short_of_work() and self._submit_next():
             pass
 
     def _submit_next(self) -> bool:
         assert self._pool is not None
-        opened = self._window.open
+        opened = self._in_flight.open
         count = len(opened)
         try:
             self._needs_restart = True
-            slot = self._window.draw()
+            slot = self._in_flight.open_next()
         except Exception:
             self._needs_restart = len(opened) > count  # A sampler's error leaves workers sound.
             raise
@@ -167,13 +173,13 @@ class Supervisor:
         return slot is not None
 
     def made_now(self) -> Slot | None:
-        """Without a window: the next task, answered. None once the order has no more."""
-        if self._window.open or self._submit_next():
+        """Make the next batch in this thread. Return None once the schedule has no more tasks."""
+        if self._in_flight.open or self._submit_next():
             self.collect(0)
-        return self._window.due()
+        return self._in_flight.due()
 
     def collect(self, seconds: float) -> bool:
-        """Wait, and put what has come into the window. Return whether anything has."""
+        """Wait, and give what has come to the open tasks. Return whether anything has."""
         assert self._pool is not None
         if self.has_workers:
             self._pool.wait(min(max(seconds, 0), _LONGEST_WAIT_SECONDS))
@@ -182,7 +188,7 @@ class Supervisor:
         for delivery in deliveries:
             is_current = delivery.run == self._run
             if (is_current and delivery.number >= 0) or delivery.outcome == "death":
-                self._window.accept(delivery)
+                self._in_flight.accept(delivery)
             elif is_current and delivery.worker in self._awaited_reports:
                 self._awaited_reports.remove(delivery.worker)
                 self._reports.append(delivery)

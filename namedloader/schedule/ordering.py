@@ -18,7 +18,7 @@ from ..foreign.inspection import length_of
 from ..foreign.saved_attributes import SettableEpoch
 from ..foreign.wrappers import layers_of
 from ..ranks import Ranks, RanksOption, Uneven, resolved
-from ..rng.accessors import Readings, Role, StateAccessors, generator_accessor
+from ..rng.accessors import Role, SavedAttributes, StateAccessors, generator_accessor
 from ..rng.generators import SavedGlobalRng, derived
 from ..sources.kinds import Source
 from ..state.fingerprint import Fingerprint
@@ -171,13 +171,13 @@ class Schedule:
     def _found_accessors(self) -> StateAccessors:
         return StateAccessors()
 
-    def readings(self, position: SourcePosition) -> Readings:
+    def readings(self, position: SourcePosition) -> SavedAttributes:
         """Return the present values of all that a state must hold to go on from here."""
         names = self.accessors.named(Role.GLOBAL, Role.GIVEN, Role.EPOCH)
         with self._saved_rng.in_use():
             return self.accessors.read([*names, *position.carried])
 
-    def sampler_epochs(self, position: SourcePosition) -> Readings:
+    def sampler_epochs(self, position: SourcePosition) -> SavedAttributes:
         """Return what the program has given to `set_epoch`, but no epoch that iterating changes."""
         names = [name for name, each in self.accessors.items() if isinstance(each, SettableEpoch)]
         return self.accessors.read(name for name in names if name not in position.carried)

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from ..rng.accessors import GLOBALS, Readings
+from ..rng.accessors import GLOBALS, SavedAttributes
 from .digests import Digest
 from .lane_position import Lanes
 from .own_state import OwnState, StateFailure
@@ -16,7 +16,7 @@ Changes = dict[str, Any]
 # Each batch size that an epoch has had, after the number of the first batch with that size.
 BatchSizes = tuple[tuple[int, int], ...]
 
-_NO_READINGS: Readings = {}
+_NO_ATTRIBUTES: SavedAttributes = {}
 _USUAL_CHANGES = {"taken", "digest"}
 
 
@@ -32,22 +32,24 @@ class Task(NamedTuple):
 class EpochStartState(NamedTuple):
     """The values that `iter(source)` began with, and those that its first batch began with."""
 
-    at_iter: Readings
-    at_first: Readings
+    at_iter: SavedAttributes
+    at_first: SavedAttributes
 
 
 class SourcePosition(NamedTuple):
     """The place of a sampler, or of one copy of a dataset, in an epoch."""
 
     taken: int = 0  # Batches.
-    digest: Digest | None = Digest()  # Of those that `state` does not cover. None: another rank's.
+    digest: Digest | None = Digest()  # Of the batches after `state`, or None if another rank's.
     state: OwnState | None = None
-    prior_state: OwnState | None = None  # The one before `state`. It is not stored.
+    prior_state: OwnState | None = None  # The state before `state`. It is not stored.
     state_failure: StateFailure | None = None
     has_ended: bool | None = False  # None if the epoch was left without finding out.
     start: EpochStartState | None = None  # None until the first batch has been taken.
-    carried: Readings = _NO_READINGS  # What iterating is known to change, as the epoch began.
-    at_end: Readings = _NO_READINGS  # The same, as it was when the epoch ended.
+    carried: SavedAttributes = (
+        _NO_ATTRIBUTES  # What iterating is known to change, as the epoch began.
+    )
+    at_end: SavedAttributes = _NO_ATTRIBUTES  # The same, as it was when the epoch ended.
     # The next three stand in for `state` until there is one.
     opening_state: OwnState | None = None  # From before the first batch.
     earlier: SourcePosition | None = None  # In the last epoch that had a state.
@@ -97,7 +99,7 @@ class SourcePosition(NamedTuple):
         if self.start is None:
             return self
         # Values from the epoch's start must not undo a state that has been replayed to the end.
-        at_start = _NO_READINGS if self.has_ended and self.state is not None else self.carried
+        at_start = _NO_ATTRIBUTES if self.has_ended and self.state is not None else self.carried
         carried, since = self.at_end or at_start, self.epochs_since_state
         if self.state is None and self.earlier is not None and self.earlier.state is not None:
             since += self.has_ended is not False
@@ -134,7 +136,7 @@ class Position(NamedTuple):
     batches: int = 0
     skipped: int = 0
     batch_sizes: BatchSizes = ()  # Under `ranks=`, where a resume may change the size.
-    readings: Readings | None = None  # The order's accessors at this position, where known.
+    readings: SavedAttributes | None = None  # What decides the schedule's order, where known.
     lanes: Lanes | None = None  # Of a corpus, once its epoch has been planned.
 
     def next_epoch(self, keeps_readers: bool, keeps_seed: bool) -> Position:

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from ..foreign.inspection import is_stateful
 from ..foreign.saved_attributes import accessors_of
-from ..rng.accessors import Readings, Role
+from ..rng.accessors import Role, SavedAttributes
 from .digests import Digest
 from .own_state import OwnState, StateSchedule, own_state
 from .position import EpochStartState, SourcePosition
@@ -40,7 +40,7 @@ class Recorder(Generic[T]):
         self._globals = accessors.named(Role.GLOBAL) if is_private else []
         watched = accessors.named(Role.WATCHED, Role.EPOCH)
         self._watched = [name for name in watched if name not in position.carried]
-        self._at_iter: Readings = {}
+        self._at_iter: SavedAttributes = {}
         self._opening: OwnState | None = None  # What `open` must make the source equal to.
         self._missing: list[str] = []
         self._schedule: StateSchedule | None = None
@@ -74,7 +74,7 @@ class Recorder(Generic[T]):
         if is_stateful(self._source.iterable) or is_stateful(self._pass.iterator):
             self._schedule = StateSchedule(_CHEAP_STATE_SECONDS)
 
-    def _noting(self, step: Callable[[], object]) -> Readings:
+    def _noting(self, step: Callable[[], object]) -> SavedAttributes:
         """Run the step. Return what it takes to repeat it, and nothing that it did not use."""
         accessors = self._source.accessors
         always = accessors.read(accessors.named(Role.GIVEN, Role.EPOCH))
@@ -84,7 +84,7 @@ class Recorder(Generic[T]):
         self._carry({n: v for n, v in changed.items() if accessors[n].role is not Role.GLOBAL})
         return always | changed
 
-    def _carry(self, changed: Readings) -> None:
+    def _carry(self, changed: SavedAttributes) -> None:
         if not changed.keys() <= self.position.carried.keys():
             self.position = self.position._replace(carried=changed | self.position.carried)
             self._watched = [name for name in self._watched if name not in changed]

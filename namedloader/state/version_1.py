@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ..rng.accessors import Generator, Readings, generator_accessor
+from ..rng.accessors import Generator, SavedAttributes, generator_accessor
 from .digests import Digest
 from .own_state import OwnState
 from .position import EpochSeeds, EpochStartState, Position, Resumption, SourcePosition
@@ -59,7 +59,7 @@ def _optional(stored: Mapping[str, object], key: str, limit: int) -> int | None:
     return None if stored[key] is None else count(stored, key, limit)
 
 
-def _readings(stored: object) -> Readings:
+def _readings(stored: object) -> SavedAttributes:
     if not isinstance(stored, dict) or not {int, str}.issuperset(map(type, stored.values())):
         raise TypeError("the generators' states are not a dict of strings and integers")
     for name in stored.keys() & _BLANK_GENERATORS:

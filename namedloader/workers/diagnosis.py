@@ -10,7 +10,7 @@ from .interface import Activity
 
 
 class Death(Exception):
-    """A worker's death, on its way to the window, which knows the task's indices."""
+    """A worker's death, on its way to the iterator, which knows the task's indices."""
 
     def __init__(self, pid: int | None, exit_code: int | None, activity: Activity) -> None:
         super().__init__(pid, exit_code, activity)

@@ -26,7 +26,7 @@ _MOST_WORDS = 1 << 26
 
 
 def own_generators(source: Source, batching: Batching) -> dict[str, Generator]:
-    """By path. Under a seed, those of the transforms that the loader seeds are left out."""
+    """Return the generators by path, without those of the transforms that the loader seeds."""
     roots = [*with_members("dataset", source.dataset, _ALIKE_MEMBERS), *batching.functions]
     found = list(reachable(roots, through_code=True))
     theirs = {
@@ -41,7 +41,7 @@ def own_generators(source: Source, batching: Batching) -> dict[str, Generator]:
 
 
 class GeneratorWatch(Watch):
-    """Not for a user's own stream, which may share a generator on purpose, to shuffle and shard."""
+    """Watches a map-style dataset or a corpus. A user's stream may share a generator on purpose."""
 
     def __init__(self, source: Source, batching: Batching) -> None:
         super().__init__(source, batching)
