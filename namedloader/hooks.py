@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .plan.parts import Plan
+from .plan.loader_plan import Plan
 from .run.checkpoint import SaveReason
 from .run.history import History
 

@@ -22,7 +22,7 @@ from .device import targets
 from .foreign.wrappers import set_epoch_of
 from .plan.build import build_plan, install_budget, shuffles_as_corpus, with_devices
 from .plan.loader_options import KEYWORDS, Options, WorkerMethod, validated
-from .plan.parts import Plan
+from .plan.loader_plan import Plan
 from .plan.refusals import require_startable
 from .ranks import RanksOption, Uneven
 from .run.checkpoint import SaveReason, load_state, saved_state

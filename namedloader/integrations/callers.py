@@ -19,7 +19,7 @@ from torch.utils.data import DistributedSampler
 from ..foreign.inspection import is_stateful, length_of
 from ..foreign.wrappers import layers_of
 from ..loader import NamedDataLoader
-from ..plan.parts import Plan
+from ..plan.loader_plan import Plan
 from ..run.checkpoint import SaveReason, load_state
 from ..run.history import History
 from ..state.position import Resumption

@@ -39,7 +39,7 @@ from ..workers.interface import Staffing
 from ..workers.own_generators import GeneratorWatch
 from . import refusals
 from .loader_options import Options
-from .parts import Plan
+from .loader_plan import Plan
 
 Loader = data.DataLoader[Any]
 

@@ -17,7 +17,7 @@ from ..limits import memory_limit
 from ..schedule.sampler import KNOWN_SAMPLERS
 from ..sources.corpus import Corpus, Files
 from .loader_options import Options
-from .parts import Plan
+from .loader_plan import Plan
 
 _MOST_WORKERS = 1024
 _MOST_TASKS_IN_FLIGHT = 2**24

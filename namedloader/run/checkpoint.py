@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from ..errors import add_note
-from ..plan.parts import Plan
+from ..plan.loader_plan import Plan
 from ..rng.accessors import Role
 from ..schedule.ordering import Schedule
 from ..state import stored

@@ -9,7 +9,7 @@ from torch.utils.data import IterDataPipe
 
 from .._torch_private import drawn_seed, seed_shared_by_ranks
 from ..foreign.wrappers import set_epoch_of
-from ..plan.parts import Plan
+from ..plan.loader_plan import Plan
 from ..rng.accessors import SavedAttributes
 from ..rng.generators import derived
 from ..schedule.ordering import Schedule

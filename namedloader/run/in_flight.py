@@ -10,7 +10,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from ..device.transfer import Transfer
-from ..plan.parts import Plan
+from ..plan.loader_plan import Plan
 from ..schedule.ordering import Schedule
 from ..state.position import Position, SourcePosition, Task
 from ..workers.delivery import Delivery

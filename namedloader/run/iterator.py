@@ -23,7 +23,7 @@ from .._torch_private import (
     profiler_label,
     subclasses_enabled,
 )
-from ..plan.parts import Plan
+from ..plan.loader_plan import Plan
 from ..state.position import Position, SourcePosition
 from ..workers.delivery import Delivery
 from ..workers.diagnosis import stuck

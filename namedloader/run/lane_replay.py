@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 from ..errors import add_note
-from ..plan.parts import Plan
+from ..plan.loader_plan import Plan
 from ..ranks import Ranks
 from ..sources.status import IDLE
 from ..state.lane_position import LanePosition, Lanes, Stage

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from ..collate.extra_fields import split_off
 from ..collate.index import FILLER
-from ..plan.parts import Plan
+from ..plan.loader_plan import Plan
 from ..schedule.ordering import Schedule
 from ..serialization import dumps, loads
 from ..workers.delivery import Delivery

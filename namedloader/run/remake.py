@@ -8,7 +8,7 @@ from ..device.transfer import Mover
 from ..foreign.inspection import is_stateful
 from ..foreign.saved_attributes import undisturbed
 from ..foreign.wrappers import detached_dataset, detached_sampler, set_epoch_of
-from ..plan.parts import Plan
+from ..plan.loader_plan import Plan
 from ..plan.refusals import require_repeatable
 from ..rng.generators import SavedGlobalRng
 from ..sources.status import IDLE

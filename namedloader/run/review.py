@@ -6,7 +6,7 @@ import warnings
 
 from ..errors import add_note, release_frames
 from ..foreign.inspection import has_method
-from ..plan.parts import Plan
+from ..plan.loader_plan import Plan
 from ..sources.status import shown
 from ..state.lane_position import LaneReport, Lanes
 from ..state.position import Position, Task

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from time import perf_counter
 
-from ..plan.parts import Plan
+from ..plan.loader_plan import Plan
 from ..rng.generators import SavedGlobalRng, derived
 from ..state.position import Position, Reason, SourcePosition, Start
 from ..workers.delivery import Delivery

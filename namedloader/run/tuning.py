@@ -14,7 +14,7 @@ import stat
 from typing import NamedTuple
 
 from ..cpus import usable_cpus
-from ..plan.parts import Plan
+from ..plan.loader_plan import Plan
 from ..state.lane_position import Lanes
 from .stats import Stats
 
