@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .plan.loader_plan import Plan
-from .run.checkpoint import SaveReason
 from .run.history import History
 
 
@@ -23,8 +22,8 @@ class Hooks(NamedTuple):
     before_rebuild: Callable[[Any], None] = lambda loader: None
     # Is called before the loader makes an iterator.
     before_iter: Callable[[Any, Plan, History], None] = lambda loader, plan, history: None
-    # Returns which position the caller of `state_dict()` means.
-    save_reason: Callable[[], SaveReason] = lambda: "now"
+    # Returns the state that the caller of `state_dict()` means.
+    state_for_caller: Callable[[Any], dict[str, Any]] = lambda loader: loader._state_at("now")
 
 
 installed = Hooks()

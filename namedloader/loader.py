@@ -188,10 +188,8 @@ class NamedDataLoader(Planned[T]):
         options = self.__options._replace(tunes_workers=num_workers == "auto")
         if options.tunes_workers:
             build_plan(self, options)
-        self.__options, self.__history.tuner = (
-            options,
-            Tuner(count) if options.tunes_workers else None,
-        )
+        self.__options = options
+        self.__history.tuner = Tuner(count) if options.tunes_workers else None
         return count
 
     @never_traced
@@ -232,7 +230,7 @@ class NamedDataLoader(Planned[T]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch that was handed over, as plain data."""
-        return self._state_at(hooks.installed.save_reason())
+        return hooks.installed.state_for_caller(self)
 
     def _state_at(self, reason: SaveReason) -> dict[str, Any]:
         return saved_state(self._loader_plan(), self.__history, reason)

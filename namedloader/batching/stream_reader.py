@@ -41,10 +41,8 @@ class _StreamCutter(Cutter[Read]):
     ) -> None:
         self._cursor = StreamCursor(iterator, host, batching.max_skipped > 0)
         self._batcher = batching.new_batcher(self._cursor, salt)
-        self._seeding, self._batch_size = (
-            seeding,
-            0 if batching.sizing else batching.batch_size or 1,
-        )
+        self._seeding = seeding
+        self._batch_size = 0 if batching.sizing else batching.batch_size or 1
         # States of the stream that a resume may need, oldest first. Each has the stream's count of
         # samples when the state was taken, and after each later batch.
         self._states: list[tuple[bytes, list[int]]] = []

@@ -8,5 +8,5 @@ from .trainer import TrainerMixin
 __all__ = ["TrainerMixin", "prepare", "skip_first_batches", "upgrade"]
 
 hooks.installed = hooks.Hooks(
-    callers.original_of, callers.before_rebuild, callers.before_iter, callers.save_reason
+    callers.original_of, callers.before_rebuild, callers.before_iter, callers.state_for_caller
 )

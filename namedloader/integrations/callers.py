@@ -76,7 +76,11 @@ def original_of(loader: T) -> T | None:
     return None
 
 
-def save_reason() -> SaveReason:
+def state_for_caller(loader: NamedDataLoader[Any]) -> dict[str, Any]:
+    return loader._state_at(_save_reason())
+
+
+def _save_reason() -> SaveReason:
     """The position that a Trainer means, if one is asking for the state. It counts batches itself,
     and does not ask past the last one."""
     trainer = _trainer_within("fit_loop", "on_save_checkpoint")

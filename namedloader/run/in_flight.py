@@ -94,10 +94,8 @@ class TasksInFlight:
         return slot
 
     def _worker_for(self, task: Task) -> int:
-        workers, slots = (
-            self._schedule.workers_for(task, self._plan.workers.count),
-            self.open.values(),
-        )
+        workers = self._schedule.workers_for(task, self._plan.workers.count)
+        slots = self.open.values()
         if self._balances:
             return min(workers, key=[s.worker for s in slots if s.delivery is None].count)
         if self._plan.workers.in_order:

@@ -85,10 +85,8 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
         is_warm = supervisor.finish_epoch() and history.resumption() is None
         self._is_closed = True  # Until the epoch has begun.
         if self._plan.ordering.has_stale_ranks():  # Persistent workers may be older than the group.
-            self._plan, is_warm = (
-                loader._loader_plan_with_devices().with_workers(self._plan.workers.count),
-                False,
-            )
+            self._plan = loader._loader_plan_with_devices().with_workers(self._plan.workers.count)
+            is_warm = False
         plan = self._plan
         schedule, position, unopened, is_resumed, last_epoch = opened_epoch(plan, history, is_warm)
         self._schedule, self._in_flight = schedule, TasksInFlight(schedule, plan, position)

@@ -19,10 +19,8 @@ from ..workers.fetcher import Fetcher
 def remade_batch(plan: Plan, step: int, epoch: int) -> object:
     """Works on copies of the sampler and the dataset, since a loop may be using them."""
     require_repeatable(plan)
-    sampler, dataset = (
-        detached_sampler(plan.ordering.sampler),
-        detached_dataset(plan.source.dataset),
-    )
+    sampler = detached_sampler(plan.ordering.sampler)
+    dataset = detached_dataset(plan.source.dataset)
     ordering = dataclasses.replace(plan.ordering, sampler=sampler)
     source = dataclasses.replace(plan.source, dataset=dataset)
     plan = dataclasses.replace(plan, ordering=ordering, source=source)

@@ -112,10 +112,8 @@ class FileRanges(Ranges):
         pass_number, (begin, end) = start.pass_number, self._range(lane, start.pass_number)
         for file in range(max(begin, start.offset) >> RECORD_BITS, -(-end // WHOLE)):
             if part_of(file, begin, end):
-                first, after = (
-                    Place(pass_number, file * WHOLE),
-                    Place(pass_number, (file + 1) * WHOLE),
-                )
+                first = Place(pass_number, file * WHOLE)
+                after = Place(pass_number, first.offset + WHOLE)
                 stop = min((place for place in failed if first <= place < after), default=after)
                 self._places[lane] = max(start, first)
                 yield from self._file(lane, pass_number, file, stop.offset)

@@ -65,10 +65,8 @@ class ShuffledSource:
             failure, self._failure = self._failure, None
             self._failed.add(Place(start.pass_number, failure.offset))
             raise Unreadable(self._number, failure)
-        entries, self._ahead = (
-            self._ahead[: ranges.shuffle_window],
-            self._ahead[ranges.shuffle_window :],
-        )
+        entries = self._ahead[: ranges.shuffle_window]
+        del self._ahead[: ranges.shuffle_window]
         if not entries:
             self._place, self._chunks = Place(start.pass_number + 1, 0), None
             return []

@@ -46,9 +46,7 @@ class SourcePosition(NamedTuple):
     state_failure: StateFailure | None = None
     has_ended: bool | None = False  # None if the epoch was left without finding out.
     start: EpochStartState | None = None  # None until the first batch has been taken.
-    carried: SavedAttributes = (
-        _NO_ATTRIBUTES  # What iterating is known to change, as the epoch began.
-    )
+    carried: SavedAttributes = _NO_ATTRIBUTES  # What iterating changes, as the epoch began.
     at_end: SavedAttributes = _NO_ATTRIBUTES  # The same, as it was when the epoch ended.
     # The next three stand in for `state` until there is one.
     opening_state: OwnState | None = None  # From before the first batch.

@@ -75,10 +75,8 @@ def _readings(stored: object) -> SavedAttributes:
 def _source(stored: Mapping[str, Any], most_taken: int, epoch: int) -> SourcePosition:
     state, chance = stored["state"], stored["chance"]
     taken, epochs_since_state = count(stored, "taken", most_taken), count(stored, "laps", epoch)
-    state_taken, have_ended = (
-        count(stored, "state_taken", taken),
-        _typed(stored, "laps_ended", bool),
-    )
+    state_taken = count(stored, "state_taken", taken)
+    have_ended = _typed(stored, "laps_ended", bool)
     if taken and chance is None:
         raise ValueError("'chance' is missing")
     start = None if chance is None else EpochStartState(*map(_readings, chance))
