@@ -20,19 +20,20 @@ _RELEASE_0_1 = "461da7b"
 _CALLS = 20
 
 
-def _first_release(folder):
-    command = ["git", "archive", "--format=zip", "--prefix=first/", f"{_RELEASE_0_1}:namedloader"]
+def release_at(commit, name, folder):
+    """Import the package as it was at a commit, under another name."""
+    command = ["git", "archive", "--format=zip", f"--prefix={name}/", f"{commit}:namedloader"]
     archive = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True)
     if archive.returncode:
         return None
     zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(folder)
     sys.path.append(folder)
-    return importlib.import_module("first")
+    return importlib.import_module(name)
 
 
 def run(options):
     with tempfile.TemporaryDirectory() as folder:
-        first = _first_release(folder)
+        first = release_at(_RELEASE_0_1, "first", folder)
     if first is None:
         return print("\nComparing with 0.1.0 needs a clone with its whole history.")
     x, y = torch.randn(2, 8, 8)
