@@ -63,6 +63,6 @@ def run(options):
                 dataset, arguments = each[label]
                 loader = package.NamedDataLoader(dataset, num_workers=workers, **arguments)
                 calls.append(functools.partial(next, iter(loader)))
-            rows[-1].append(measure.call_ratio(*calls, 10 * options.rounds, 64)[0])
+            rows[-1].append(measure.call_ratio(*calls, 10 * options.rounds, 32)[0])
     header = ["at most 1.1", "no workers", "2 workers"]
     measure.print_table(f"A batch's time over that of release {last.__version__}", header, rows)

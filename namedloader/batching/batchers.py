@@ -7,24 +7,9 @@ stay sound if the cursor raises.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
-from typing import NamedTuple
 
 from ..collate.budget import Sizing
-from ..sources.samples import Cursor, EndOfTask, Item, Read
-
-
-class Batch(NamedTuple):
-    """The items of one batch, and the samples to collate."""
-
-    items: list[Item]
-    samples: list[object]
-    sizes: Sequence[int] = ()  # Along the packed dimension.
-    continued: int = 0  # How many of the first items began in an earlier batch.
-
-
-def _whole(items: list[Item]) -> Batch:
-    return Batch(items, [item[0] for item in items])
+from ..sources.samples import Batch, Cursor, EndOfTask, Item, Read
 
 
 class Batcher:
@@ -58,7 +43,7 @@ class Batcher:
         else:
             if batch is None and not cursor.skipped:
                 return None, None
-            read = Read(batch.samples, cursor.indices_of(batch.items)) if batch else Read((), ())
+            read = Read((), ()) if batch is None else Read(batch.samples, batch.indices)
         if cursor.skipped:
             read.skipped, cursor.skipped = cursor.skipped, []
         return read, batch
@@ -72,10 +57,9 @@ class ByCount(Batcher):
         self._count, self._fewest_at_end = count, count if drop_last else 1
 
     def next_batch(self) -> Batch | None:
-        self._cursor.take(self.held, self._count - len(self.held))
-        items, self.held = self.held, []
+        batch, self.held = self._cursor.next_batch(self.held, self._count - len(self.held)), []
         return (
-            None if len(items) < self._fewest_at_end and self._cursor.has_ended else _whole(items)
+            None if self._cursor.has_ended and len(batch.samples) < self._fewest_at_end else batch
         )
 
 
@@ -97,17 +81,17 @@ class ByBudget(Batcher):
         if not (self.progress or self._bad):
             self._cursor.take(self.held, self._sizing.window - len(self.held))
             if not self.held:
-                return None if self._cursor.has_ended else _whole([])
+                return None if self._cursor.has_ended else self._cursor.batch_of([])
             self._group()
         while self._bad:
             self._cursor.reject(*self._bad.popleft())
         count, self.progress = sum(self.progress[:1]), self.progress[1:]
         items, self.held = self.held[:count], self.held[count:]
-        return _whole(items)
+        return self._cursor.batch_of(items)
 
     def _group(self) -> None:
-        items, indices = self.held, self._cursor.indices_of(self.held)
-        groups, bad = self._sizing.grouped(_whole(items).samples, indices, self._salt)
-        self._bad.extend((indices[at], bad[at]) for at in sorted(bad))
+        items, window = self.held, self._cursor.batch_of(self.held)
+        groups, bad = self._sizing.grouped(window.samples, window.indices, self._salt)
+        self._bad.extend((window.indices[at], bad[at]) for at in sorted(bad))
         self.held = [items[at] for group in groups for at in group]
         self.progress = tuple(map(len, groups))

@@ -11,11 +11,11 @@ from ..sources.host import UNSEEDED
 from ..sources.kinds import CorpusSource
 from ..sources.lane import Lane, open_ranges
 from ..sources.ranges import Ranges
-from ..sources.samples import Read
+from ..sources.samples import Batch, Read
 from ..sources.status import PLACE, READING
 from ..state.lane_position import LaneReport
 from ..state.position import Start, Task
-from .batchers import Batch, Batcher
+from .batchers import Batcher
 from .reader import Reader
 
 

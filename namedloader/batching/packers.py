@@ -7,9 +7,9 @@ import bisect
 from ..collate.context import CollateError
 from ..collate.packed import PackCollate, PackedSamples
 from ..collate.pieces import Pieces, piece_of
-from ..sources.samples import Cursor, Item
+from ..sources.samples import Batch, Cursor, Item
 from ..tensor.containers import Path
-from .batchers import Batch, Batcher
+from .batchers import Batcher
 
 # Whole samples fill rows well only if there is a choice: this many more than a batch takes.
 _SPARE_SAMPLES, _SPARE_ROWS = 64, 8
@@ -59,7 +59,8 @@ class Packer(Batcher):
     ) -> Batch | None:
         samples = PackedSamples([item[0] for item in items])
         samples.sizes, samples.filled = sizes, filled
-        return Batch(items, samples, sizes, continued) if len(filled) >= self._fewest_rows else None
+        batch = Batch(items, samples, self._cursor.indices_of(items), sizes, continued)
+        return batch if len(filled) >= self._fewest_rows else None
 
 
 class SplittingPacker(Packer):

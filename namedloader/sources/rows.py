@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from time import perf_counter
 from typing import Any, TypeGuard
@@ -89,7 +88,9 @@ class RowReader:
         samples: list[object] = []
         failures: dict[int, Exception] = {}
         stamps, is_timed = [perf_counter()], timer.timed_batches > 0
-        for status[PLACE], key in zip(places or itertools.count(), keys):  # noqa: B905
+        for status[PLACE], key in (
+            enumerate(keys) if places is None else zip(places, keys, strict=True)
+        ):
             try:
                 samples.append(dataset[key])
             except Exception as error:

@@ -80,6 +80,17 @@ class LazyIndices(Sequence[object], Generic[T]):
         return list(map(index_of, keys[at])) if isinstance(at, slice) else index_of(keys[at])
 
 
+@dataclasses.dataclass(slots=True)
+class Batch:
+    """The samples of one batch of a sequential source."""
+
+    items: Sequence[Item]  # Only the lanes of a corpus need these.
+    samples: list[object]
+    indices: Sequence[object]
+    sizes: Sequence[int] = ()  # Along the packed dimension.
+    continued: int = 0  # How many of the first items began in an earlier batch.
+
+
 class EndOfTask(Exception):
     """Ends a task that has no batch yet. The next task goes on after the bad sample."""
 
@@ -104,6 +115,14 @@ class Cursor:
         """Append the next `count` samples. There are fewer only at the end."""
         items.extend(itertools.islice(iter(self.next, None), count))
 
+    def next_batch(self, items: list[Item], count: int) -> Batch:
+        """Return a batch of these items and the next `count` samples."""
+        self.take(items, count)
+        return self.batch_of(items)
+
+    def batch_of(self, items: list[Item]) -> Batch:
+        return Batch(items, [item[0] for item in items], self.indices_of(items))
+
     def index_of(self, item: Item) -> object:
         raise NotImplementedError
 
@@ -115,8 +134,5 @@ class Cursor:
         if not self.may_skip:
             raise EndOfTask(Read((), (), error=error))
         self.skipped.append(Skipped(index, error))
-        self._end_task_if_full()
-
-    def _end_task_if_full(self) -> None:
         if len(self.skipped) >= _MOST_SKIPPED_AT_ONCE:
             raise EndOfTask(Read((), ()))

@@ -9,7 +9,7 @@ from time import perf_counter
 
 from ..errors import add_note
 from .host import Host
-from .samples import Cursor, EndOfTask, Item, Read
+from .samples import Batch, Cursor, EndOfTask, Item, Read, is_none
 from .status import PLACE
 
 
@@ -28,13 +28,27 @@ class StreamCursor(Cursor):
         return [item[3] for item in items]
 
     def next(self) -> Item | None:
-        items: list[Item] = []
-        while not (items or self.has_ended):
-            self.take(items, 1)
-            self._end_task_if_full()
-        return items[0] if items else None
+        while not self.has_ended:
+            index = self._host.status[PLACE] = self.count
+            self.count = index + 1
+            try:
+                sample = next(self._iterator)
+            except StopIteration:
+                self.has_ended = True
+            except Exception as error:
+                self._require_skippable(error, Read((), range(index, index)))
+                self.reject(index, error)
+            else:
+                if sample is not None:
+                    return sample, 0, index, index
+                self.reject(index, is_none(index))
+        return None
 
     def take(self, items: list[Item], count: int) -> None:
+        batch = self.next_batch([], count)
+        items += zip(batch.samples, itertools.repeat(0), batch.indices, batch.indices)  # type: ignore[arg-type]
+
+    def next_batch(self, items: list[Item], count: int) -> Batch:
         """A bad sample counts as one of the `count`, so it leaves its batch short.
 
         A stored position counts batches, so this must not change.
@@ -50,21 +64,25 @@ class StreamCursor(Cursor):
                 self.has_ended = True
                 break
             except Exception as error:
+                before = Read(samples, range(first, first + len(samples)), failures=failures)
                 self.count = first + len(samples) + 1
-                add_note(error, f"The stream raised this for its sample {self.count - 1}.")
-                # A generator that has raised is over, and skipping would hide the rest of it.
-                if not self.may_skip or inspect.isgenerator(iterator):
-                    before = Read(samples, range(first, self.count - 1), failures=failures)
-                    raise EndOfTask(Read((), (), error=error, before_error=before)) from None
+                self._require_skippable(error, before)
                 failures[len(samples)] = error
                 samples.append(None)
             if is_timed:
                 stamps.append(perf_counter())
         self.count = first + len(samples)
-        read = Read(samples, range(first, self.count), failures=failures)
+        indices = range(first, self.count)
         if samples:
-            timer.note_batch(stamps, read.indices)
-        if self.may_skip:
-            read.skip_nones()
-            self.skipped += read.skipped or ()
-        items += zip(read.samples, itertools.repeat(0), read.indices, read.indices)  # type: ignore[arg-type]
+            timer.note_batch(stamps, indices)
+        if not self.may_skip:
+            return Batch((), samples, indices)
+        (read := Read(samples, indices, failures=failures)).skip_nones()
+        self.skipped += read.skipped or ()
+        return Batch((), read.samples, read.indices)
+
+    def _require_skippable(self, error: Exception, before: Read) -> None:
+        add_note(error, f"The stream raised this for its sample {self.count - 1}.")
+        # A generator that has raised is over, and skipping would hide the rest of it.
+        if not self.may_skip or inspect.isgenerator(self._iterator):
+            raise EndOfTask(Read((), (), error=error, before_error=before)) from None
