@@ -3,6 +3,8 @@ here only."""
 
 from __future__ import annotations
 
+import contextlib
+import datetime
 import importlib
 import multiprocessing
 import random
@@ -11,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from multiprocessing.reduction import ForkingPickler
 from types import ModuleType
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, cast
 
 import numpy as np
 import torch
@@ -19,6 +21,9 @@ from torch.utils.data import DataLoader, dataloader, get_worker_info
 from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import signal_handling as _signal_handling
 from torch.utils.data._utils import worker as _worker
+
+if TYPE_CHECKING:  # A build of torch may have no torch.distributed.
+    Store: TypeAlias = torch._C._distributed_c10d.Store
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., object])
@@ -261,15 +266,46 @@ def seed_shared_by_ranks(generator: torch.Generator | None, group: object) -> in
     return int(dataloader._share_dist_seed(generator, group))
 
 
-def separate_gloo_group(group: Any) -> Any:
-    """A gloo group of the same ranks, with the same timeout. Unlike `new_group`, it needs no call
-    on the ranks outside `group`, and changes the name of no later group."""
+# ---- distributed ----
+
+
+def store_under(prefix: str) -> Store:
+    """Return the default process group's store, with a prefix before every key."""
     c10d: Any = torch.distributed.distributed_c10d
-    store = c10d._get_process_group_store(group)
-    number = store.add(f"namedloader/{group.rank()}", 1)
-    timeout = group._get_backend(group._device_types[0]).options._timeout
-    own = c10d.PrefixStore(f"namedloader/group {number}/", store)
-    return c10d.ProcessGroupGloo(own, group.rank(), group.size(), timeout)
+    return cast("Store", c10d.PrefixStore(prefix, c10d._get_default_store()))
+
+
+def _with_default(group: Any) -> list[Any]:
+    return [group, torch.distributed.group.WORLD]
+
+
+def timeout_of(group: Any) -> datetime.timedelta:
+    """A group with the "fake" backend has no timeout of its own, so it gets the default group's."""
+    for each in _with_default(group):
+        with contextlib.suppress(AttributeError, RuntimeError, IndexError):
+            timeout: datetime.timedelta = each._get_backend(each._device_types[0]).options._timeout
+            return timeout
+    return torch.distributed.constants.default_pg_timeout
+
+
+def collectives_so_far(group: Any) -> str:
+    """Return how many collectives the group and the default group have issued, if they count
+    them."""
+    counts = []
+    for each in _with_default(group):
+        with contextlib.suppress(RuntimeError):
+            counts.append(each._get_sequence_number_for_group())
+    return repr(counts)
+
+
+def separate_gloo_group(group: Any, store: object) -> Any:
+    """Make a gloo group of the same ranks, with the same timeout.
+
+    Unlike `new_group`, this needs no call on the ranks outside `group`, and changes the name of no
+    later group.
+    """
+    c10d: Any = torch.distributed.distributed_c10d
+    return c10d.ProcessGroupGloo(store, group.rank(), group.size(), timeout_of(group))
 
 
 # ---- loaders and their iterators ----

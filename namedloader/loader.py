@@ -63,8 +63,9 @@ class NamedDataLoader(Planned[T]):
     :param worker_method: ``"process"``, or ``"thread"`` for any dataset but your own stream.
     :param ranks: divides each epoch among the ranks of a distributed run. ``"auto"`` is the default
         process group; or give a group, a one-dimensional ``DeviceMesh``, or ``(rank, count)``.
-    :param uneven: if the batches do not divide evenly: ``"pad"`` with filler, ``"drop"`` the last
-        step, or ``"keep"`` it on the ranks that have a batch.
+    :param uneven: what to do if the batches do not divide among the ranks: ``"split"`` the last two
+        steps' samples evenly, ``"pad"`` with filler, ``"drop"`` the last step, or ``"keep"`` it on
+        the ranks that have a batch.
     :param index: the key of an extra field with each row's dataset index, and -1 for filler.
     :param batch_transform: is called with each batch where it was collated, after the checks and
         under the batch's seed. The loop gets its result.
@@ -107,7 +108,7 @@ class NamedDataLoader(Planned[T]):
         max_skipped: int = 0,
         worker_method: WorkerMethod = "process",
         ranks: RanksOption = None,
-        uneven: Uneven = "pad",
+        uneven: Uneven = "split",
         index: str | None = None,
         batch_transform: BatchTransform | None = None,
         concurrent_reads: int | None = None,

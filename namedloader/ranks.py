@@ -13,7 +13,7 @@ if TYPE_CHECKING:  # A build of torch may have no torch.distributed.
     from torch.distributed import ProcessGroup
 
 RanksOption: TypeAlias = "Literal['auto'] | ProcessGroup | DeviceMesh | tuple[int, int] | None"
-Uneven = Literal["pad", "drop", "keep"]
+Uneven = Literal["split", "pad", "drop", "keep"]
 
 # Far more than any job has. Beyond it, one step over a foreign sampler would seem to hang.
 _MOST_RANKS = 2**31

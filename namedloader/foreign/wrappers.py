@@ -74,6 +74,11 @@ def layers_of(sampler: object) -> list[object]:
         layers.append(inner[0])
 
 
+def behind_recorder(sampler: object) -> object:
+    """To predict, Lightning wraps the batch sampler in one that only records the indices."""
+    return attributes_of(sampler).get("_batch_sampler", sampler)
+
+
 def behind_subsets(dataset: object) -> tuple[list[data.Subset[object]], Any]:
     """Return the plain Subsets around a dataset, outermost first, and that dataset."""
     subsets: list[data.Subset[object]] = []

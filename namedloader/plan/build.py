@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.utils import data
@@ -24,8 +24,10 @@ from ..collate.packed import PackCollate
 from ..collate.transformed import collation_of, transform_of
 from ..device import targets
 from ..foreign.inspection import length_of
-from ..ranks import Ranks, resolved
+from ..foreign.wrappers import behind_recorder
+from ..ranks import Ranks, Uneven, resolved
 from ..schedule.lanes import LaneSchedule, SampledLaneSchedule
+from ..schedule.last_steps import Splitter, by_halving, evenly
 from ..schedule.ordering import Ordering, Schedule
 from ..schedule.rank_share import RankShare
 from ..schedule.sampler import SamplerSchedule
@@ -99,6 +101,7 @@ def build_plan(loader: Loader, options: Options) -> Plan:
         init_fn=loader.worker_init_fn,
         watch=watch,
     )
+    splitter, last_step = _last_steps(sampler, options.uneven, ranks.world_size)
     is_stepped = not source.is_indexed or options.uneven == "keep"
     ordering = Ordering(
         kind=schedule,
@@ -107,6 +110,7 @@ def build_plan(loader: Loader, options: Options) -> Plan:
         seed=seed,
         order_seed=order_seed,
         first_task=first_task,
+        peek_batches=1 + options.is_read_ahead,
         copies=workers.copies,
         runs_ahead=workers.count > 0 or source.overlaps_batches,
         ranks_option=options.ranks,
@@ -114,6 +118,8 @@ def build_plan(loader: Loader, options: Options) -> Plan:
         group=group,
         share=share,
         uneven=options.uneven,
+        splitter=splitter,
+        last_step=last_step,
         is_dealt=is_dealt,
         agrees_each_step=divides and not source.is_indexed and options.uneven != "keep",
         may_leave_out_batch=ranks.world_size == 1 or (divides and is_stepped),
@@ -123,6 +129,23 @@ def build_plan(loader: Loader, options: Options) -> Plan:
     )
     refusals.require_fit_parts(plan, options, corpus, schedule is SampledLaneSchedule)
     return plan
+
+
+def _last_steps(
+    sampler: object, uneven: Uneven, ranks: int
+) -> tuple[Splitter | None, Literal["pad", "drop", "keep"]]:
+    """A user's own batch sampler may group its samples for a reason, so its batches stay whole."""
+    if uneven != "split":
+        return None, uneven
+    batches = behind_recorder(sampler)
+    if type(batches) is data.BatchSampler and batches.drop_last:
+        return (
+            None,
+            "drop",
+        )  # The user has asked for full batches, at the price of the last samples.
+    if type(batches) is data.BatchSampler and ranks > 1:
+        return functools.partial(evenly, batches.batch_size), "pad"
+    return by_halving if type(batches) is BudgetBatches and ranks > 1 else None, "pad"
 
 
 def _gives_each_index_once(sampler: object, dataset: object) -> bool:
@@ -157,7 +180,7 @@ def _batching(
     elif options.budget is not None:
         sizing = Sizing(options.budget, collator)
         new_batcher = functools.partial(ByBudget, sizing)
-    pads = options.ranks is not None and options.uneven == "pad"
+    pads = options.ranks is not None and options.uneven in ("split", "pad")
     return Batching(
         reader=reader,
         new_batcher=new_batcher,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from ..collate.budget import Budget
 from ..collate.pack import Pack
@@ -25,7 +25,7 @@ class Options(NamedTuple):
     worker_method: WorkerMethod = "process"
     budget: Budget | None = None
     ranks: RanksOption = None
-    uneven: Uneven = "pad"
+    uneven: Uneven = "split"
     index: str | None = None  # type: ignore[assignment]
     batch_transform: BatchTransform | None = None
     concurrent_reads: int | None = None
@@ -59,8 +59,8 @@ def validated(options: Options) -> Options:
         raise ValueError(f"worker_method= is 'process' or 'thread', not {method!r}.")
     if pack is not None and not isinstance(pack, Pack):
         raise TypeError(f"pack= takes a Pack, as in Pack('time', 4096), not {pack!r}.")
-    if uneven not in ("pad", "drop", "keep"):
-        raise ValueError(f"uneven= is 'pad', 'drop' or 'keep', not {uneven!r}.")
+    if uneven not in get_args(Uneven):
+        raise ValueError(f"uneven= is 'split', 'pad', 'drop' or 'keep', not {uneven!r}.")
     if index is not None and not isinstance(index, str):
         raise TypeError(f"index= takes the key of a new field, as in index='id', not {index!r}.")
     if reads is not None and (not isinstance(reads, numbers.Integral) or isinstance(reads, bool)):

@@ -43,7 +43,7 @@ def require_fit_arguments(loader: data.DataLoader[Any], options: Options) -> Non
             "seed= cannot be combined with worker_method='thread', since threads share the global "
             "generators. Use processes."
         )
-    if options.uneven != Options().uneven and options.ranks is None:
+    if options.uneven in ("drop", "keep") and options.ranks is None:
         raise ValueError("uneven= is about the division that ranks= makes. Pass ranks='auto' too.")
     if options.ranks is not None and _has_distributed_sampler(loader):
         raise ValueError(

@@ -63,7 +63,11 @@ def opened_epoch(plan: Plan, history: History, has_warm_workers: bool) -> Epoch:
         order=schedule.snapshot(), readers=readers, batch_sizes=schedule.batch_sizes
     )
     if position.phase == "before" and plan.ordering.first_task:
-        position = position._replace(ahead=tuple(range(plan.ordering.first_task)))
+        first, step = (
+            plan.ordering.first_task,
+            plan.ordering.ranks.world_size if plan.ordering.divides else 1,
+        )
+        position = position._replace(ahead=tuple(range(first + -first % step)))
     if resumption is not None and position.seeds.base_seed is not None:
         seeds = position.seeds._replace(base_seed=schedule.seed_for_new_workers(position))
     else:

@@ -173,8 +173,9 @@ class TasksInFlight:
             if other is not slot:
                 order = other.before
                 break
-        if ahead or task.number >= order.taken:
-            ahead = tuple(n for n in (*ahead, task.number) if n >= order.taken)
+        if ahead or not self._plan.workers.in_order:
+            early = () if self._plan.workers.in_order else (task.number,)
+            ahead = tuple(n for n in (*ahead, *early) if n >= order.taken)
         if delivery.changes is not None:
             at = slot.worker
             readers = (

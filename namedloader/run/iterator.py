@@ -30,8 +30,9 @@ from ..workers.diagnosis import stuck
 from .epoch import opened_epoch
 from .history import History, Progress
 from .in_flight import Slot, TasksInFlight
-from .lockstep import Leaving, agreement
+from .lockstep import Leaving, Lockstep
 from .placement import Placement
+from .rank_check import CHECKED_STEPS, RankCheck
 from .repeat_checks import warn_of_repeats
 from .review import Review
 from .stats import Stats, add_delivery
@@ -106,7 +107,7 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
         self._progress = Progress(unopened._replace(readers=tuple(readers)), stats)
         self._progress.issued = self._in_flight.issued
         self._may_be_spent = position.phase == "during" and history.requested_epoch is None
-        self._lockstep, self._first_step = agreement(schedule, plan, history)
+        self._meet_ranks(position)
         last = history.current()
         self._epoch_before = None if last is None or is_resumed else last.position
         history.add(
@@ -117,6 +118,22 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
         )
         self._is_closed = False
         stats.wait_seconds = stats.total_seconds = perf_counter() - self._began
+
+    def _meet_ranks(self, position: Position) -> None:
+        plan, ordering = self._plan, self._plan.ordering
+        self._lockstep: Lockstep | None = None
+        self._rank_check: RankCheck | None = None
+        if ordering.divides and ordering.ranks.world_size > 1 and ordering.group is not None:
+            self._rank_check = RankCheck(ordering.group, plan, self._schedule, position)
+            if ordering.agrees_each_step:
+                self._lockstep = Lockstep(ordering.group, plan, self._history, position.seeds.epoch)
+        elif ordering.agrees_each_step and ordering.ranks.world_size > 1:
+            self._history.warn_once(
+                "no group",
+                "there is no process group over which the ranks of this stream could agree to end "
+                "together. Call init_process_group first, give ranks= the group, or pass "
+                "uneven='keep'.",
+            )
 
     def for_loop(self) -> Iterator[Any]:
         return self if self._lockstep is None else Leaving(self, self._lockstep)
@@ -175,9 +192,9 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
         elif supervisor.needs_restart():
             self._restart()
         slot = in_flight.due() or self._awaited()
-        if self._first_step is not None:
-            self._first_step()
-            self._first_step = None
+        steps = self._progress.stats.batches
+        if self._rank_check and self._plan.ordering.peek_batches <= steps < CHECKED_STEPS:
+            self._rank_check.check()
         slot = slot or self._filler_or_end()
         delivery, position = slot.delivery, self._position
         assert delivery is not None
@@ -189,8 +206,8 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
         if delivery.warnings or delivery.fingerprints or delivery.skipped or delivery.error:
             self._review.judge(slot.task, delivery, position)
         if delivery.outcome == "batch":
-            if self._lockstep and self._lockstep.verdict(position.batches, delivery) == "end":
-                self._finish()
+            if self._lockstep is not None:
+                self._agree(self._lockstep, delivery)
             if self._placement is not None:
                 self._placement.place(slot, delivery, in_flight)
             if self._reported_length is not None and not delivery.is_filler:
@@ -227,10 +244,17 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
             self._plan = self._plan.with_workers(tuner.count)
 
     def _filler_or_end(self) -> Slot:
-        lockstep = self._lockstep
-        if lockstep is None or lockstep.verdict(self._position.batches, None) == "end":
+        if self._lockstep is None:
             self._finish()
-        return self._in_flight.open_filler(lockstep.filler())
+        self._agree(self._lockstep, None)
+        return self._in_flight.open_filler(self._lockstep.filler())
+
+    def _agree(self, lockstep: Lockstep, delivery: Delivery | None) -> None:
+        verdict = lockstep.verdict(self._progress.stats.batches, delivery)
+        if verdict == "left":  # The epoch is not over, so a state must still hold the rest of it.
+            self._stop()
+        if verdict == "end":
+            self._finish()
 
     def _restart(self) -> None:
         position = self._position
@@ -268,15 +292,16 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
     def _finish(self) -> NoReturn:
         progress, issued = self._progress, self._in_flight.issued
         self._position = self._position._replace(phase="after", order=issued, ahead=())
-        progress.position, progress.issued, progress.used_at = (
-            self._position,
-            issued,
-            perf_counter(),
-        )
-        if not (self._plan.workers.is_persistent and self._plan.workers.count):
-            self.close()
+        progress.position, progress.issued = self._position, issued
+        progress.used_at = perf_counter()
         if self._may_be_spent and not progress.stats.batches:
             self._review.warn_of_empty_rest(self._position.seeds.epoch)
+        self._stop()
+
+    def _stop(self) -> NoReturn:
+        self._is_closed = True
+        if not (self._plan.workers.is_persistent and self._plan.workers.count):
+            self.close()
         raise StopIteration
 
     def _report_stall(self) -> None:

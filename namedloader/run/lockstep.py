@@ -1,4 +1,4 @@
-"""What the ranks agree on: when a stream's epoch ends, and that a sampler has one order."""
+"""Lets the ranks of a stream or corpus end together, by agreeing before each step."""
 
 from __future__ import annotations
 
@@ -6,23 +6,27 @@ import functools
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ..collate.extra_fields import split_off
 from ..collate.index import FILLER
 from ..plan.loader_plan import Plan
-from ..schedule.ordering import Schedule
 from ..serialization import dumps, loads
 from ..workers.delivery import Delivery
 from ..workers.duplicates import fingerprint_of
+from .first_steps import FirstStep
 from .history import History
-from .rank_channel import Channel, Message, Status
+from .rank_channel import Message, Status
 
-Verdict = Literal["go on", "fill", "end"]
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
-# The digest of the last first step that all ranks of a channel had in common.
-_AGREED = weakref.WeakKeyDictionary[Channel, int]()
+Verdict = Literal["go on", "fill", "end", "left"]
+
+# By group: how many loops its ranks have agreed on. That number names the next loop's first steps.
+_loops = Counter["ProcessGroup"]()
 
 
 class _NoFiller(NamedTuple):
@@ -38,11 +42,17 @@ def _pickled(batch: object) -> bytes:
 
 
 class Lockstep:
-    """Before each step of one epoch, asks whether every rank has a batch."""
+    """Before each step of one loop, asks whether every rank has a batch.
 
-    def __init__(self, channel: Channel, plan: Plan, warn: Callable[[str, str], None]) -> None:
-        self._channel, self._plan, self._warn = channel, plan, warn
-        self._serial, self._pid = channel.next_serial(), os.getpid()
+    The steps that a peek may take are exempt, and so is a loop that ends within them.
+    """
+
+    def __init__(self, group: ProcessGroup, plan: Plan, history: History, epoch: int) -> None:
+        self._group, self._plan, self._history, self._pid = group, plan, history, os.getpid()
+        dataset = type(plan.source.dataset).__qualname__
+        self._name = f"{_loops[group]}/{epoch}/{dataset}/{plan.batching.batch_size}"
+        self._first_steps: list[FirstStep] = []
+        self._serial = 0  # The channel's number for this loop, once the ranks have met.
         self._verdicts: dict[int, Verdict] = {}  # The latest, so that a step can be asked again.
         self._fingerprints: list[list[int]] = []
         self._filler: bytes | None = None
@@ -52,10 +62,27 @@ class Lockstep:
     def verdict(self, step: int, delivery: Delivery | None) -> Verdict:
         """`delivery` holds this rank's batch for the step, unless its stream has ended."""
         if step not in self._verdicts:
-            self._verdicts = {step: self._agreed(delivery)}
+            is_exempt = step < self._plan.ordering.peek_batches
+            self._verdicts = {
+                step: self._alone(step, delivery) if is_exempt else self._agreed(delivery)
+            }
         return self._verdicts[step]
 
+    def _alone(self, step: int, delivery: Delivery | None) -> Verdict:
+        first_step = FirstStep(self._group, f"{self._name}/{step}")
+        if delivery is not None:
+            self._first_steps.append(first_step)
+            first_step.offer(functools.partial(_pickled, delivery.batch))
+            return "go on"
+        self._filler = first_step.request()
+        _loops[self._group] += self._filler is None
+        return "end" if self._filler is None else "fill"
+
     def _agreed(self, delivery: Delivery | None) -> Verdict:
+        if not self._serial:
+            self._channel = self._history.channel(self._group)
+            self._serial = self._channel.next_serial()
+            _loops[self._group] += 1
         # The shares of a constant stream look alike, so some worker must have given two batches.
         is_compared = len(self._fingerprints) <= self._plan.workers.copies
         fingerprint, key = None, self._plan.batching.index_key
@@ -65,12 +92,14 @@ class Lockstep:
         status = Status.HAS_ENDED if delivery is None else Status.HAS_BATCH
         mine = Message(self._serial, status, -1 if fingerprint is None else fingerprint)
         messages = self._channel.exchange(mine)
+        self._stop_offers()  # Every rank has come past the first steps.
         holders = [rank for rank, m in enumerate(messages or ()) if m.status == Status.HAS_BATCH]
         is_short = len(holders) < self._plan.ordering.ranks.world_size
         self._is_over = not holders or (is_short and self._plan.ordering.uneven == "drop")
         if messages is None:
-            self._warn("left", "a rank has left the loop, so the epoch ends here too.")
-        elif is_compared:
+            self._history.warn_once("left", "a rank has left the loop, so the loop ends here too.")
+            return "left"
+        if is_compared:
             self._compare([message.fingerprint for message in messages])
         if self._is_over:
             return "end"
@@ -95,7 +124,7 @@ class Lockstep:
         for rank, begins in enumerate(zip(*self._fingerprints, strict=True)):
             other = first_with.setdefault(begins, rank)
             if other != rank and len(set(begins)) > 1 and -1 not in begins:
-                self._warn(
+                self._history.warn_once(
                     "same samples",
                     f"the stream gives ranks {other} and {rank} the same samples. ranks= does not "
                     "divide a stream: split it by rank in __iter__.",
@@ -114,9 +143,15 @@ class Lockstep:
         return batch
 
     def leave(self) -> None:
-        if not self._is_over and os.getpid() == self._pid:
-            self._is_over = True
-            self._channel.leave(self._serial)
+        if os.getpid() == self._pid:
+            self._stop_offers()
+            if self._serial and not self._is_over:
+                self._is_over = True
+                self._channel.leave(self._serial)
+
+    def _stop_offers(self) -> None:
+        while self._first_steps:
+            self._first_steps.pop().stop()
 
 
 class Leaving:
@@ -140,44 +175,3 @@ class Leaving:
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._iterator, name)
-
-
-def agreement(
-    schedule: Schedule, plan: Plan, history: History
-) -> tuple[Lockstep | None, Callable[[], None] | None]:
-    """What an epoch's ranks must agree on: each step of a stream, or a foreign sampler's first."""
-    is_stepped = plan.ordering.agrees_each_step
-    if not plan.ordering.divides or plan.ordering.ranks.world_size == 1:
-        return None, None
-    if plan.ordering.group is None:
-        if is_stepped:
-            history.warn_once(
-                "no group",
-                "there is no process group over which the ranks of this stream could agree to end "
-                "together. Call init_process_group first, give ranks= the group, or pass "
-                "uneven='keep'.",
-            )
-        return None, None
-    if not (is_stepped or schedule.disagreement):
-        return None, None
-    channel = history.channel(plan.ordering.group)
-    first_step = functools.partial(_require_same_order, channel, schedule)
-    return (
-        Lockstep(channel, plan, history.warn_once) if is_stepped else None,
-        first_step if schedule.disagreement else None,
-    )
-
-
-def _require_same_order(channel: Channel, schedule: Schedule) -> None:
-    """Compare the ranks' first steps through a sampler."""
-    crc = schedule.first_step_crc or 0
-    # A rank that has peeked comes to this step twice, and the others only once.
-    if crc == _AGREED.get(channel):
-        return
-    messages = channel.exchange(Message(0, Status.HAS_BATCH, crc)) or []
-    differing = [
-        r for r, each in enumerate(messages) if each.fingerprint != messages[0].fingerprint
-    ]
-    if differing and schedule.disagreement:
-        raise RuntimeError(schedule.disagreement.format(differing[0]))
-    _AGREED[channel] = crc

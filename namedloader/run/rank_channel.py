@@ -1,7 +1,7 @@
 """How the loaders of several ranks talk to each other.
 
 Each loader has a gloo group of its own, since a collective in the loop's group would be confused
-with the loop's. Every message says which `iter()` it belongs to. So a rank that has left its loop,
+with the loop's. Every message says which loop it belongs to. So a rank that has left its loop,
 or begun the next, is noticed, and never taken to be in step.
 """
 
@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from .._torch_private import Unintercepted, separate_gloo_group
+from .rank_store import lost_touch, new_store
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup, Work
@@ -31,7 +32,7 @@ class Status(IntEnum):
 class Message(NamedTuple):
     """What one rank says before a step."""
 
-    serial: int  # Counts the loader's calls of iter().
+    serial: int  # Counts the loader's loops that have gone beyond a peek.
     status: int
     fingerprint: int
 
@@ -58,8 +59,15 @@ class Channel:
         self._serial = 0
         self._unread: deque[_Round] = deque()  # They outlast an interrupt.
         self._left: set[int] = set()  # The serials of the loops that some rank has left.
-        with self._explained():
-            self._gloo = separate_gloo_group(group)
+        store = new_store(group)
+        try:
+            self._gloo = separate_gloo_group(group, store)
+        except RuntimeError as error:  # Every rank was there a moment ago, so none is to blame.
+            raise RuntimeError(
+                "the ranks of a stream agree on each step over gloo, which could not connect them. "
+                "Set GLOO_SOCKET_IFNAME to the network interface that joins the machines, such as "
+                "eth0. If the ranks need not end together, pass uneven='keep'."
+            ) from error
 
     def next_serial(self) -> int:
         self._serial += 1
@@ -124,8 +132,4 @@ class Channel:
             yield
         except RuntimeError as error:
             self.is_broken = True
-            raise RuntimeError(
-                "the loader has lost touch with another rank, which has died or has not come to "
-                "this step within the process group's timeout. With ranks=, every rank must "
-                "iterate the loader at the same points of the program, even for a peek."
-            ) from error
+            raise lost_touch() from error

@@ -60,7 +60,7 @@ class Review:
             remedy = (
                 "since no other sample that was tried could serve as filler"
                 if plan.batching.fills
-                else "or let ranks= make filler with uneven='pad'"
+                else "or let ranks= make filler with its default uneven="
             )
             error = RuntimeError(
                 "every sample of a batch was skipped. Leaving the batch out would put this rank "

@@ -33,10 +33,6 @@ class LaneSchedule(TurnSchedule):
     """Plans the lanes when an epoch begins, or takes them over from a loaded position."""
 
     _source: CorpusSource
-    disagreement = (
-        "the corpus differs between ranks 0 and {}, so their shares would overlap. With ranks=, "
-        "each needs all the files with the same sizes, and the same order, seed and epoch."
-    )
 
     def lanes(
         self, position: Position, seeds: EpochSeeds, found: Callable[[Lanes], Lanes]
@@ -50,8 +46,11 @@ class LaneSchedule(TurnSchedule):
         self._places = {number: at for at, number in enumerate(own)}
         self._firsts = {n: p.turns * count + n for n, p in own.items() if not p.has_ended}
         described = lanes.plan, self._described(False), self.snapshot().digest
-        self.first_step_crc = zlib.crc32(repr(described).encode())
+        self._digest = zlib.crc32(repr(described).encode())
         return lanes._replace(positions=own)
+
+    def order_digest(self) -> int:
+        return self._digest
 
     def _corpus_to_divide(self) -> Corpus:
         return self._source.corpus

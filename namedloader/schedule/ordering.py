@@ -7,7 +7,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler
@@ -25,6 +25,7 @@ from ..state.fingerprint import Fingerprint
 from ..state.lane_position import Lanes
 from ..state.position import BatchSizes, EpochSeeds, Position, Resumption, SourcePosition, Task
 from ..state.stored import key_of_rank
+from .last_steps import Splitter
 
 if TYPE_CHECKING:  # A build of torch may have no torch.distributed.
     from torch.distributed import ProcessGroup
@@ -40,6 +41,9 @@ class Ordering:
     seed: int | None  # Of the batches' random numbers.
     order_seed: int | None  # Threads cannot seed their batches, but all ranks still need one order.
     first_task: int  # Each epoch leaves out the tasks before this one.
+    peek_batches: (
+        int  # How many batches one `next(iter(loader))` takes. A framework may read ahead.
+    )
     copies: int  # How many copies of the dataset there are.
     runs_ahead: bool  # Whether tasks are made before the loop asks for their batches.
 
@@ -48,6 +52,8 @@ class Ordering:
     group: ProcessGroup | None  # Of the ranks that `ranks=` names.
     share: Ranks  # Like `ranks`, but without `ranks=` each rank has the whole of a corpus.
     uneven: Uneven
+    splitter: Splitter | None  # It cuts the last steps again, if they are to be split and can be.
+    last_step: Literal["pad", "drop", "keep"]  # What becomes of a step that is still short.
     is_dealt: bool  # Whether the loader, and not the dataset, gives each rank its batches.
     agrees_each_step: bool  # Whether the ranks must tell each other when their data ends.
     may_leave_out_batch: bool  # Whether the ranks stay in step if one of them loses a batch.
@@ -80,9 +86,6 @@ class Schedule:
     _warn: Warn
 
     batch_sizes: BatchSizes = field(default=(), init=False)
-    # If the ranks might not agree on the order: the error for that, and a digest of the first step.
-    disagreement: str | None = field(default=None, init=False)
-    first_step_crc: int | None = field(default=None, init=False)
 
     def begin(self, position: Position) -> None:
         """Begin an epoch that follows the last one in this process."""
@@ -130,6 +133,10 @@ class Schedule:
         }
         within: dict[str, object] = {"replicas": int(shares[0]) if shares else 1}
         return Fingerprint(always, within, key_of_rank(self._ordering.share.rank))
+
+    def order_digest(self) -> int | None:
+        """Return a digest of how the epoch begins, if the ranks might differ in that."""
+        return None
 
     def length(self, stock_length: Callable[[], int]) -> int:
         """Return what `len(loader)` gives."""
@@ -195,10 +202,6 @@ class IndexedSchedule(Schedule):
 
     order_name = "sampler"  # What the fingerprint calls the order.
 
-    def next_step(self, ranks: Ranks) -> Step:
-        """Pass over one task for each rank."""
-        raise NotImplementedError
-
     def fingerprint(self) -> Fingerprint:
         always, within, key, _ = super().fingerprint()
         dataset = {"kind": "map-style", "length": length_of(self._source.dataset)}
@@ -212,6 +215,7 @@ class IndexedSchedule(Schedule):
         if batches is None or not position.batch_sizes:
             return length - position.order.taken - len(position.ahead)
         items = len(batches.sampler) - items_before(position.order.taken, position.batch_sizes)  # type: ignore[arg-type]
+        items -= position.order.split.used if position.order.split else 0
         return batches_in(items, batches.batch_size, batches.drop_last)
 
     def _plan_batch_sizes(self, position: Position) -> None:

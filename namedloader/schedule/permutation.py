@@ -69,6 +69,16 @@ class PermutationSchedule(IndexedSchedule):
     def skip(self, tasks: int) -> None:
         self._taken = min(self._taken + tasks, self._end)
 
+    def left(self, most: int) -> int:
+        """Return how many batches are left, but no more than `most`."""
+        return min(self._end - self._taken, most)
+
+    def rest(self) -> list[tuple[SourcePosition, Task]]:
+        """Take every task that is left. Return each with the position before it."""
+        numbers, self._taken = range(self._taken, self._end), self._end
+        batches = self._indices_of(numbers)
+        return [(SourcePosition(n), Task(n, batches[n], None)) for n in numbers]
+
     def next_step(self, ranks: Ranks) -> Step:
         rank, world_size = ranks
         count = min(self._end - self._taken, world_size)
@@ -76,15 +86,15 @@ class PermutationSchedule(IndexedSchedule):
             return Step(0, None)
         number = self._taken + (rank if rank < count else 0)
         if number not in self._block:
-            self._block = self._block_from(number)
+            own = range(number, self._end, world_size)
+            self._block = self._indices_of(own[: max(_BLOCK_INDICES // self._size, 1)])
         indices = self._block.pop(number)
         seed = None if self._batch_seed is None else derived(self._batch_seed, number)
         self._taken += count
         return Step(count, Task(number, indices if self.batch_sizes else indices[0], seed))
 
-    def _block_from(self, first: int) -> dict[int, list[int]]:
-        size, world_size = self._size, self._ordering.ranks.world_size
-        numbers = range(first, self._end, world_size)[: max(_BLOCK_INDICES // size, 1)]
+    def _indices_of(self, numbers: range) -> dict[int, list[int]]:
+        size = self._size
         starts = np.array([number * size + self._offset for number in numbers], np.uint64)
         table = np.add.outer(starts, np.arange(min(size, self._length), dtype=np.uint64))
         positions: Words = table[table < self._length]  # The epoch's last batch may be short.

@@ -10,54 +10,94 @@ import functools
 from collections.abc import Callable, Sequence
 
 from ..rng.accessors import StateAccessors
+from ..rng.generators import derived
 from ..state.fingerprint import Fingerprint
-from ..state.position import Position, Resumption, SourcePosition, Task
+from ..state.position import Position, Resumption, SourcePosition, Split, Task
 from ..state.stored import ALL_RANKS
-from .ordering import IndexedSchedule, Schedule, plain_batching
+from .last_steps import Batches
+from .ordering import Schedule, Step, plain_batching
 from .permutation import PermutationSchedule, is_plain
-from .sampler import SamplerSchedule
+from .sampler import SamplerSteps
 
 
 class RankShare(Schedule):
-    """Wraps the schedule of the whole epoch, and evens out its last step as `uneven=` says."""
+    """Wraps the schedule of the whole epoch, and evens out its last steps as `uneven=` says."""
+
+    # The whole epoch's last batches once they are being split, each with the position before it.
+    _last: list[tuple[SourcePosition, Task]] | None = None
+    _split: Split | None = None
 
     @functools.cached_property
-    def _whole(self) -> IndexedSchedule:
-        kind = PermutationSchedule if is_plain(self._ordering.sampler) else SamplerSchedule
+    def _whole(self) -> PermutationSchedule | SamplerSteps:
+        kind = PermutationSchedule if is_plain(self._ordering.sampler) else SamplerSteps
         return kind(self._ordering, self._source, self._batching, self._saved_rng, self._warn)
 
     def begin(self, position: Position) -> None:
         self._whole.begin(position)
-        self.batch_sizes, self.disagreement = self._whole.batch_sizes, self._whole.disagreement
+        self.batch_sizes, self._epoch = self._whole.batch_sizes, position.seeds.epoch
 
     def restore(self, resumption: Resumption) -> None:
-        self._whole.restore(resumption._replace(is_own_rank=True))  # All ranks have one order.
-        self.batch_sizes, self.disagreement = self._whole.batch_sizes, self._whole.disagreement
+        position = resumption.position
+        whole = position._replace(order=position.order._replace(split=None))
+        # All ranks have one order, so any rank's position is as good as this rank's own.
+        self._whole.restore(resumption._replace(position=whole, is_own_rank=True))
+        self.batch_sizes, self._epoch = self._whole.batch_sizes, position.seeds.epoch
+        self._split = position.order.split if position.phase == "during" else None
 
     def open(self) -> None:
         self._whole.open()
 
     def next_task(self) -> Task | None:
-        (rank, world_size), uneven = self._ordering.ranks, self._ordering.uneven
-        count, task = self._whole.next_step(self._ordering.ranks)
-        self.first_step_crc = self._whole.first_step_crc
-        if count == world_size or (rank < count and uneven != "drop"):
+        ordering, (rank, world_size) = self._ordering, self._ordering.ranks
+        if not self._split and ordering.splitter and self._whole.left(2 * world_size) % world_size:
+            self._split = Split(self._whole.snapshot().taken, 0)
+        split = self._split
+        count, task = self._split_step(split) if split else self._whole.next_step(ordering.ranks)
+        if count == world_size or (rank < count and ordering.last_step != "drop"):
             return task
-        return task._replace(is_filler=True) if task is not None and uneven == "pad" else None
+        return task._replace(is_filler=True) if task and ordering.last_step == "pad" else None
+
+    def _split_step(self, split: Split) -> Step:
+        if self._last is None:
+            self._last = self._whole.rest()
+        (rank, world_size), splitter = self._ordering.ranks, self._ordering.splitter
+        batches = _without_first([list(task.indices) for _, task in self._last], split.used)
+        step = splitter(batches, world_size) if batches and splitter else batches[:world_size]
+        self._split = Split(split.number + len(step), split.used + sum(map(len, step)))
+        if not step:
+            return Step(0, None)
+        at, seed = rank if rank < len(step) else 0, self._ordering.seed_of(self._epoch)
+        seed = None if seed is None else derived(seed, split.number + at)
+        return Step(len(step), Task(split.number + at, step[at], seed))
 
     def skip(self, tasks: int) -> None:
-        self._whole.skip(tasks * self._ordering.ranks.world_size)
+        quick = max(tasks - 2, 0)  # The last two steps may be split.
+        self._whole.skip(quick * self._ordering.ranks.world_size)
+        super().skip(tasks - quick)
 
     def snapshot(self) -> SourcePosition:
+        """Within split steps, this is the position before the first batch that has samples left."""
+        if self._split is None or self._last is None:
+            whole = self._whole.snapshot()
+            return whole if self._split is None else whole._replace(split=self._split)
+        number, used = self._split
+        for before, task in self._last:
+            if used < len(task.indices):
+                return before._replace(split=Split(number, used))
+            used -= len(task.indices)
         return self._whole.snapshot()
 
     def rewind(self, snapshot: SourcePosition) -> None:
-        self._whole.rewind(snapshot)
+        self._last, self._split = None, snapshot.split
+        self._whole.rewind(snapshot._replace(split=None))
+
+    def order_digest(self) -> int | None:
+        return self._whole.order_digest()
 
     def _steps_in(self, batches: int) -> int:
         rank, world_size = self._ordering.ranks
         extra = {"pad": world_size - 1, "drop": 0, "keep": world_size - 1 - rank}
-        return (batches + extra[self._ordering.uneven]) // world_size
+        return (batches + extra[self._ordering.last_step]) // world_size
 
     def length(self, stock_length: Callable[[], int]) -> int:
         return self._steps_in(stock_length())
@@ -80,3 +120,11 @@ class RankShare(Schedule):
 
     def _found_accessors(self) -> StateAccessors:
         return self._whole.accessors
+
+
+def _without_first(batches: Batches, count: int) -> Batches:
+    left = []
+    for batch in batches:
+        left += [batch[count:]] if len(batch) > count else []
+        count = max(count - len(batch), 0)
+    return left

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -41,12 +42,6 @@ KNOWN_SAMPLERS = {
 class SamplerSchedule(IndexedSchedule):
     """Each task holds the sampler's next indices. To go back, the sampler is replayed."""
 
-    disagreement = (
-        "the sampler gives ranks 0 and {} different orders, so their shares would overlap. With "
-        "ranks=, it must give the whole epoch, and the same one on every rank: seed its generator "
-        "alike, and call set_epoch everywhere."
-    )
-
     @functools.cached_property
     def _is_known(self) -> bool:
         return KNOWN_SAMPLERS.issuperset(map(type, layers_of(self._ordering.sampler)))
@@ -58,7 +53,7 @@ class SamplerSchedule(IndexedSchedule):
 
     def _set_up(self, position: Position) -> None:
         sampler, seed = self._ordering.sampler, self._ordering.order_seed
-        epoch = self._epoch = position.seeds.epoch
+        epoch = position.seeds.epoch
         self._plan_batch_sizes(position)
         self._order_seed = None if seed is None else derived(seed, epoch, "order")
         self._batch_seed = self._ordering.seed_of(epoch)
@@ -133,18 +128,6 @@ class SamplerSchedule(IndexedSchedule):
         seed = None if self._batch_seed is None else derived(self._batch_seed, number)
         return Task(number, indices, seed)
 
-    def next_step(self, ranks: Ranks) -> Step:
-        """Every rank runs the whole sampler, and keeps its own batch of each step."""
-        count, crc, kept = 0, self._epoch % 2**32, None
-        for task in itertools.islice(iter(self.next_task, None), ranks.world_size):
-            kept = task if count in (0, ranks.rank) else kept
-            count += 1
-            if self.first_step_crc is None:
-                crc = _digested(Digest(crc), task.indices).crc or 0
-        if self.first_step_crc is None:
-            self.first_step_crc = crc
-        return Step(count, kept)
-
     def snapshot(self) -> SourcePosition:
         return self._recorder.position
 
@@ -165,6 +148,71 @@ class SamplerSchedule(IndexedSchedule):
         if ordering.order_seed is None:
             accessors.update({"torch": GLOBALS["torch"]} if self._is_known else GLOBALS)
         return accessors
+
+
+class SamplerSteps(SamplerSchedule):
+    """Every rank runs the whole sampler, and keeps its own batch of each step.
+
+    To see the epoch's end in time, the sampler may run ahead of the position.
+    """
+
+    def _set_up(self, position: Position) -> None:
+        super()._set_up(position)
+        # The tasks that the sampler has given, each with the position after it. Those from `_next`
+        # on are in no step yet. The ones before it are kept for one step, for `rewind`.
+        self._given: list[tuple[Task, SourcePosition]] = []
+        self._next, self._digest = 0, list[int]()
+        self._before: SourcePosition | None = None  # The position before the first of those tasks.
+
+    def left(self, most: int) -> int:
+        """Return how many batches are left, but no more than `most`."""
+        given = self._given
+        while len(given) - self._next < most:
+            before = super().snapshot()
+            if (task := super().next_task()) is None:
+                break
+            after = super().snapshot()
+            if not given:  # The first task has also noted how the epoch began.
+                self._before = before._replace(start=after.start, carried=after.carried)
+            given.append((task, after))
+        return min(len(given) - self._next, most)
+
+    def _take(self, count: int) -> list[tuple[SourcePosition, Task]]:
+        if self._next:
+            self._before, self._given, self._next = (
+                self._given[self._next - 1][1],
+                self._given[self._next :],
+                0,
+            )
+        taken = self._given[: self.left(count)]
+        befores = [self._before, *(after for _, after in taken)]
+        if not self._digest:
+            indices = (task.indices for task, _ in taken[: self._ordering.ranks.world_size])
+            self._digest = [functools.reduce(_digested, indices, Digest()).crc or 0]
+        self._next = len(taken)
+        return [(before, task) for before, (task, _) in zip(befores, taken) if before]  # noqa: B905
+
+    def next_step(self, ranks: Ranks) -> Step:
+        tasks = [task for _, task in self._take(ranks.world_size)]
+        return Step(
+            len(tasks), tasks[ranks.rank if ranks.rank < len(tasks) else 0] if tasks else None
+        )
+
+    def rest(self) -> list[tuple[SourcePosition, Task]]:
+        """Take every task that is left. Return each with the position before it."""
+        return self._take(sys.maxsize)
+
+    def snapshot(self) -> SourcePosition:
+        if self._next == len(self._given):
+            return super().snapshot()
+        return self._given[self._next - 1][1] if self._next else self._before or SourcePosition()
+
+    def rewind(self, snapshot: SourcePosition) -> None:
+        self._next = sum(task.number < snapshot.taken for task, _ in self._given)
+        super().rewind(self._given[-1][1] if self._given else snapshot)
+
+    def order_digest(self) -> int | None:
+        return self._digest[0] if self._digest else None
 
 
 class _OneAtATime(Cutter[object]):

@@ -36,6 +36,13 @@ class EpochStartState(NamedTuple):
     at_first: SavedAttributes
 
 
+class Split(NamedTuple):
+    """How far the ranks have come within an epoch's last steps, whose batches are cut again."""
+
+    number: int  # Of the next task.
+    used: int  # How many samples have been delivered, from the start of the position's next batch.
+
+
 class SourcePosition(NamedTuple):
     """The place of a sampler, or of one copy of a dataset, in an epoch."""
 
@@ -54,6 +61,7 @@ class SourcePosition(NamedTuple):
     epochs_since_state: int = 0
     # Of a map-style dataset: the tasks since `state` come first. Later positions share the list.
     unsaved: list[Task] | None = None
+    split: Split | None = None
 
     @property
     def covered(self) -> int:

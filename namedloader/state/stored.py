@@ -25,7 +25,7 @@ from .fingerprint import Fingerprint
 from .joined_lanes import merged
 from .lane_position import LanePlan, LanePosition, Lanes, Place, ShufflePosition, Stage
 from .own_state import HeldSamples, OwnState
-from .position import EpochSeeds, EpochStartState, Position, Resumption, SourcePosition, Task
+from .position import EpochSeeds, EpochStartState, Position, Resumption, SourcePosition, Split, Task
 
 STATE_VERSION = 3
 
@@ -106,6 +106,7 @@ def _stored_source(position: SourcePosition, objects: list[object]) -> State:
         "opening_state": position.opening_state and _stored_own(position.opening_state, objects),
         "earlier": None if earlier is None else _stored_source(earlier, objects),
         "epochs_since_state": position.epochs_since_state,
+        "split": position.split,
         "unsaved": [[task.number, _kept(task.indices, objects), task.seed] for task in unsaved],
     }
 
@@ -123,6 +124,7 @@ def _source(stored: State, objects: tuple[object, ...]) -> SourcePosition:
         opening_state=stored["opening_state"] and _own(stored["opening_state"], objects),
         earlier=None if earlier is None else _source(earlier, objects),
         epochs_since_state=stored["epochs_since_state"],
+        split=stored["split"] and Split(*stored["split"]),
         unsaved=[Task(number, objects[at], seed) for number, at, seed in stored["unsaved"]],
     )
 

@@ -30,7 +30,7 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
         while source is not None:
             for own in filter(None, (source["state"], source["opening_state"])):
                 own.append(None)  # No state was taken while a batcher held samples.
-            source = source["earlier"]
+            source["split"], source = None, source["earlier"]
     for lane in stored["lanes"]["lanes"] if stored["lanes"] else ():
         lane["held_sources"], lane["held_ordinals"] = lane.pop("held")
         lane["taken"], lane["sources"] = lane.pop("draws"), lane.pop("feeds")

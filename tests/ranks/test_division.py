@@ -53,7 +53,7 @@ ORDERS = {
 
 
 def job(order, count, **options):
-    options = {"seed": 5, "index": "id"} | options
+    options = {"seed": 5, "index": "id", "uneven": "pad"} | options
     return [
         NamedDataLoader(Calls(noisy, LENGTH), ranks=(rank, count), **ORDERS[order]() | options)
         for rank in range(count)
@@ -160,7 +160,9 @@ def test_resuming_on_other_hardware(order, stops, changes_size, saver):
 
 @pytest.mark.parametrize("length", [0, 1, 2, 7])
 def test_fewer_samples_than_a_step(length):
-    loaders = [NamedDataLoader(range(length), 2, ranks=(r, 5), index="id") for r in range(5)]
+    loaders = [
+        NamedDataLoader(range(length), 2, ranks=(r, 5), uneven="pad", index="id") for r in range(5)
+    ]
     batches = [[index.tolist() for _, index in loader] for loader in loaders]
     real = [batch for rank in batches for batch in rank if batch[0] >= 0]
     assert {len(rank) for rank in batches} == {min(length, 1)}
@@ -172,7 +174,9 @@ def test_a_batch_that_loses_every_sample(workers):
     dataset = Calls(lambda i: None if i < 2 else i, 6)
 
     def rank(number, **options):
-        options |= {"index": "id", "max_skipped": 2, "num_workers": workers}
+        options = (
+            {"uneven": "pad"} | options | {"index": "id", "max_skipped": 2, "num_workers": workers}
+        )
         return NamedDataLoader(dataset, 2, ranks=(number, 2), **options)
 
     first, second = rank(0), rank(1)
@@ -180,7 +184,7 @@ def test_a_batch_that_loses_every_sample(workers):
     assert [ids(batch) for batch in second] == [[[2, 3], [2, 3]], [[4, 5], [-1, -1]]]
     assert (len(first.stats().skipped), len(second.stats().skipped)) == (2, 0)
     assert len(list(rank(0, uneven="keep"))) == 1
-    with pytest.raises(RuntimeError, match=r"out of step.*uneven='pad'"):
+    with pytest.raises(RuntimeError, match=r"out of step.*default uneven="):
         list(rank(0, uneven="drop"))
 
 
@@ -224,7 +228,7 @@ def test_a_state_from_another_order():
         ({"ranks": True}, TypeError, "ranks= takes 'auto'"),
         ({"ranks": (2, 2)}, ValueError, "0 <= rank < count"),
         ({"ranks": (0, 10**12)}, ValueError, "0 <= rank < count"),
-        ({"ranks": "auto", "uneven": "repeat"}, ValueError, "'pad', 'drop' or 'keep'"),
+        ({"ranks": "auto", "uneven": "repeat"}, ValueError, "'split', 'pad', 'drop' or 'keep'"),
         ({"uneven": "drop"}, ValueError, "ranks='auto'"),
         ({"index": True}, TypeError, "index='id'"),
         (
@@ -256,9 +260,10 @@ def test_a_subclass_may_have_its_own_index_and_set_epoch():
     assert texts == []
 
 
+@pytest.mark.parametrize("uneven", ["pad", "split"])
 @pytest.mark.parametrize("order", [name for name in ORDERS if name != "own generator"])
-def test_batch_at(order):
-    loader, unbroken = job(order, 3)[2], job(order, 3)[2]
+def test_batch_at(order, uneven):
+    loader, unbroken = (job(order, 3, uneven=uneven)[2] for _ in range(2))
     expected = [[batch["x"].tolist() for batch in unbroken] for _ in range(2)]
     found = []
     for step, batch in enumerate(loader):
