@@ -24,7 +24,14 @@ def usable_cpus(root: Path = Path("/")) -> int:
     # A launcher may have given each rank CPUs of its own, which must not be divided again.
     with contextlib.suppress(OSError):
         shared = max(allowed_cpus(os.getppid()), own)
+    if not os.environ.get("LOCAL_WORLD_SIZE"):  # Slurm has bound a wrapper script like its child.
+        shared = max(shared, _number("SLURM_CPUS_PER_TASK") * ranks, _number("SLURM_CPUS_ON_NODE"))
     return max(min(own, min([shared, *map(math.ceil, _quotas(root))]) // ranks), 1)
+
+
+def _number(variable: str) -> int:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdigit() else 0
 
 
 def allowed_cpus(pid: int = 0) -> int:
@@ -37,8 +44,8 @@ def allowed_cpus(pid: int = 0) -> int:
 def _ranks_on_node() -> int:
     world_size = global_ranks().world_size
     for name in _LOCAL_SIZES:
-        if (size := os.environ.get(name, "")).isdigit():
-            return max(int(size), 1)
+        if size := _number(name):
+            return size
     # Other launchers do not say, but start one rank for each device.
     return 1 if world_size < 2 else min(torch.accelerator.device_count() or world_size, world_size)
 
