@@ -9,6 +9,7 @@ import importlib
 import multiprocessing
 import random
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from multiprocessing.reduction import ForkingPickler
@@ -259,7 +260,8 @@ def shard_data_pipe(world_size: int, rank: int, worker: int) -> None:
 def drawn_seed(generator: torch.Generator | None) -> int:
     """Draw a seed as stock draws its workers' base seed."""
     with Unintercepted():
-        return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+        device = "cpu" if generator is None else generator.device
+        return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
 
 def seed_shared_by_ranks(generator: torch.Generator | None, group: object) -> int:
@@ -296,6 +298,21 @@ def collectives_so_far(group: Any) -> str:
         with contextlib.suppress(RuntimeError):
             counts.append(each._get_sequence_number_for_group())
     return repr(counts)
+
+
+def keys_being_loaded() -> list[str]:
+    """If `torch.distributed.checkpoint.load` is asking an object for its `state_dict()`, return the
+    keys that the checkpoint has for that object. Torch passes nothing, so they come from the
+    stack."""
+    loading = getattr(
+        sys.modules.get("torch.distributed.checkpoint.state_dict_loader"), "__dict__", None
+    )
+    for frame, _ in traceback.walk_stack(sys._getframe()) if loading else ():
+        if frame.f_globals is loading and frame.f_code.co_name == "load":
+            with contextlib.suppress(Exception):  # The load itself reports a missing checkpoint.
+                stored = frame.f_locals["storage_reader"].read_metadata().state_dict_metadata
+                return [key for key in stored if key.startswith(f"{frame.f_locals['key']}.")]
+    return []
 
 
 def separate_gloo_group(group: Any, store: object) -> Any:

@@ -7,6 +7,12 @@ import sys
 import traceback
 from collections.abc import Callable
 
+# The last sentence of every error about a state that cannot be resumed.
+START_AFRESH = (
+    "To start the epoch afresh instead, make the loader again, and call "
+    "loader.set_epoch(state['epoch']) in the place of load_state_dict(state)."
+)
+
 
 def add_note(error: BaseException, text: str) -> None:
     """`error.add_note(text)`. Python 3.10 shows no notes, so there the message gains it too."""

@@ -195,6 +195,7 @@ class NamedDataLoader(Planned[T]):
 
     @never_traced
     def __iter__(self) -> Any:
+        self.__history.forgive_peek(self.persistent_workers and self.num_workers > 0)
         iterator: object = super().__iter__()
         return iterator.for_loop() if isinstance(iterator, LoaderIterator) else iterator
 

@@ -30,14 +30,15 @@ class Ranks(NamedTuple):
         return range(self.rank, count, self.world_size)
 
 
+ALONE = Ranks(0, 1)
+
+
 def _has_group() -> bool:
     return distributed.is_available() and distributed.is_initialized()
 
 
 def process_group() -> Ranks:
-    return (
-        Ranks(distributed.get_rank(), distributed.get_world_size()) if _has_group() else Ranks(0, 1)
-    )
+    return Ranks(distributed.get_rank(), distributed.get_world_size()) if _has_group() else ALONE
 
 
 def global_ranks() -> Ranks:

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
-from ..errors import add_note
+from ..errors import START_AFRESH, add_note
 from ..foreign.saved_attributes import accessors_of
 from ..foreign.wrappers import set_epoch_of
 from ..rng.accessors import GLOBALS
@@ -15,15 +15,12 @@ from ..rng.generators import derived, preserving_globals
 from ..sources.host import UNSEEDED, Host
 from ..sources.samples import EndOfTask, Item, Read
 from ..sources.streams import StreamCursor
-from ..state.digests import Digest, crc_of_items
+from ..state.digests import SPARSE_PERIOD, Digest, crc_of_items
 from ..state.own_state import HeldSamples, OwnState
 from ..state.position import SourcePosition, Start, Task
 from ..state.recorder import Recorder
 from ..state.replay import Cutter, Replayable
 from .reader import Batching, Reader
-
-# A digest costs as much as collating a small batch. So after this many, one in this many has one.
-_DIGESTED_BATCHES = 32
 
 Seeding = Callable[[int], AbstractContextManager[object]]
 
@@ -83,8 +80,8 @@ class _StreamCutter(Cutter[Read]):
         if not items.keys() >= set(ordinals):
             raise RuntimeError(
                 "the stream cannot be resumed: after its own state was loaded, it did not give the "
-                "samples that were waiting for a batch. Give it the data that it had, or start "
-                "afresh without the state."
+                "samples that were waiting for a batch. Give it the data that it had. "
+                + START_AFRESH
             )
         cursor.skipped = []
         self._batcher.restore([items[ordinal] for ordinal in ordinals], tuple(progress))
@@ -107,7 +104,7 @@ class StreamReader(Reader):
         salt = derived(start.seed, start.epoch_number) % 2**32
         cutter = functools.partial(_StreamCutter, self._batching, host, seeding, salt)
         stream = Replayable(dataset, "stream", accessors, cutter, _digested, seeding)
-        recorder = Recorder(stream, position, host.context.warn, is_private=host.is_private)
+        recorder = Recorder(stream, position, is_private=host.is_private)
         self._recorder = recorder
         if start.epoch is not None:
             set_epoch_of(dataset, start.epoch)
@@ -136,8 +133,8 @@ class StreamReader(Reader):
         if position.taken and position.state is None:
             warn(
                 "replay",
-                "to find its place, the stream is read again from its start, which is slow and is "
-                "right only if it repeats itself. Give it state_dict() and load_state_dict().",
+                "to find its place, the stream is read again from its start, which is slow. Give "
+                "it state_dict() and load_state_dict().",
             )
         batches = position.covered
 
@@ -155,14 +152,14 @@ class StreamReader(Reader):
             raise RuntimeError(
                 f"the stream cannot be resumed: it had given {position.taken} batches when the "
                 f"state was saved, but now ends within its batch {max(batches - 1, 0)}. Give it "
-                "the data that it had, or start afresh without the state."
+                f"the data that it had. {START_AFRESH}"
             )
         if expected.crc is not None and digest != expected:
-            warn(
-                "order",
-                "the stream did not repeat its samples when it was read again. If their order has "
-                "changed, the rest of this epoch repeats or misses some. Pass seed=, or give it "
-                "state_dict() and load_state_dict().",
+            raise RuntimeError(
+                "the stream did not repeat its samples when it was read again, so the rest of this "
+                "epoch might repeat or miss some. To make later states resumable, pass seed= and "
+                "let the stream draw from the global generators, or give it state_dict() and "
+                f"load_state_dict(). {START_AFRESH}"
             )
 
     def read(self, task: Task) -> Read | None:
@@ -193,7 +190,7 @@ def _seeding(host: Host, seed: int | None, number: int) -> AbstractContextManage
 
 def _digested(digest: Digest, read: Read) -> Digest:
     crc, number = digest.crc or 0, digest.items // (len(read.indices) or 1)
-    if number < _DIGESTED_BATCHES or number % _DIGESTED_BATCHES == 0:
+    if not digest.is_sparse or number < SPARSE_PERIOD or number % SPARSE_PERIOD == 0:
         crc = crc_of_items(read.samples, crc, every=False)
     items = digest.items + len(read.indices) + len(read.skipped or ())
-    return Digest(crc, items, digest.failures + (read.error is not None))
+    return Digest(crc, items, digest.failures + (read.error is not None), digest.is_sparse)

@@ -94,3 +94,22 @@ def pinning_target(pin_memory_device: str) -> torch.device | None:
     device = _parsed("pin_memory_device", pin_memory_device or accelerator)
     label = f"pin_memory_device={pin_memory_device!r}"
     return _existing(device if has_streams(device) else torch.device(accelerator), label)
+
+
+def current_device() -> torch.device | None:
+    """Return this thread's accelerator, or None if the process has not used one.
+
+    Asking torch for the current device would start the accelerator, which a fork then could not
+    use.
+    """
+    accelerator = torch.accelerator.current_accelerator()
+    module = None if accelerator is None else torch.get_device_module(accelerator)
+    if accelerator is None or not getattr(module, "is_initialized", bool)():
+        return None
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
+def make_current(device: torch.device | None) -> None:
+    """The current device belongs to a thread, and a new thread begins with device 0."""
+    if device is not None:
+        torch.accelerator.set_device_index(device.index)

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from ..errors import START_AFRESH
 from ..tensor.containers import attributes_of
 from .inspection import Found, Stateful, has_method, is_stateful
 
@@ -119,7 +120,7 @@ class _MemberStates:
         if not isinstance(state, Mapping) or state.keys() != self._holders.keys():
             raise ValueError(
                 "the loader's state holds the own states of other datasets than this loader has. "
-                "Build the loader as it was, or start afresh without the state."
+                f"Build the loader as it was. {START_AFRESH}"
             )
         for step, holder in self._holders.items():
             holder.load_state_dict(state[step])

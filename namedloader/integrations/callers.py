@@ -125,7 +125,7 @@ def _follow_lightning(loader: object, plan: Plan, history: History) -> None:
         progress = history.current()
         if earlier and begun == begun_then and progress and progress.stats.batches:
             # The Trainer drops the iterator that it resumed, with the batch that it read ahead.
-            history.load(earlier, None)
+            history.load(earlier)
         elif setting_up and (state := _withheld_state(trainer, loader)) is not None:
             try:
                 load_state(state, plan, history)

@@ -25,7 +25,7 @@ from ..collate.transformed import collation_of, transform_of
 from ..device import targets
 from ..foreign.inspection import length_of
 from ..foreign.wrappers import behind_recorder
-from ..ranks import Ranks, Uneven, resolved
+from ..ranks import ALONE, Uneven, global_ranks, process_group, resolved
 from ..schedule.lanes import LaneSchedule, SampledLaneSchedule
 from ..schedule.last_steps import Splitter, by_halving, evenly
 from ..schedule.ordering import Ordering, Schedule
@@ -77,12 +77,13 @@ def build_plan(loader: Loader, options: Options) -> Plan:
         source = CorpusSource(
             *reading, corpus=corpus, shuffles=shuffles, seeds_reads=not in_threads
         )
-        share = ranks if divides else Ranks(0, 1)
+        share = ranks if divides else ALONE
     elif is_stream:
-        source, reader, schedule = StreamSource(*reading), StreamReader, StreamSchedule
+        source = StreamSource(*reading, pipe_ranks=ranks if divides else process_group())
+        reader, schedule = StreamReader, StreamSchedule
         watch = StreamWatch if loader.num_workers > 1 else None
     else:
-        source, reader = IndexedSource(*reading, is_batched), IndexedReader
+        source, reader = IndexedSource(*reading, is_batched=is_batched), IndexedReader
         schedule = RankShare if divides else SamplerSchedule
 
     is_dealt = divides and not source.divides_itself
@@ -117,6 +118,7 @@ def build_plan(loader: Loader, options: Options) -> Plan:
         ranks=ranks,
         group=group,
         share=share,
+        keeper=global_ranks() if options.ranks == ALONE else ranks,
         uneven=options.uneven,
         splitter=splitter,
         last_step=last_step,

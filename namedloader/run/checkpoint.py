@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from ..errors import add_note
+from ..errors import START_AFRESH, add_note
 from ..plan.loader_plan import Plan
 from ..rng.accessors import Role
 from ..schedule.ordering import Schedule
 from ..state import stored
 from ..state.position import Position, Resumption
-from .epoch import next_position
+from .epoch import adapted, next_position
 from .history import History
 
 # Which position a caller wants saved. A framework may count batches otherwise than the loader does.
@@ -21,9 +21,8 @@ SaveReason = Literal["now", "within the epoch", "before the last batch", "after 
 
 def saved_state(plan: Plan, history: History, reason: SaveReason = "now") -> stored.State:
     schedule = plan.schedule(history.saved_rng, history.warn_once)
+    history.forgive_inner_peek()
     resumption = history.resumption()
-    if (loaded := history.loaded_state()) is not None:
-        return stored.without_extras(loaded) or loaded
     if resumption is None or not history.is_waiting_to_resume():
         position = _position(schedule, plan, history, reason)
         is_behind = plan.source.is_read_ahead and reason == "before the last batch"
@@ -31,9 +30,9 @@ def saved_state(plan: Plan, history: History, reason: SaveReason = "now") -> sto
         if resumption is None and history.current() is not None and is_live:
             present = plan.source.present_position()
             position = position if present is None else position._replace(readers=(present,))
-        _require_own_states(position, history)
+        _require_own_states(position)
         resumption = Resumption(position, history.last_epoch)
-    return stored.state_of(resumption, schedule.fingerprint(), plan.ordering.share)
+    return stored.state_of(resumption, schedule.fingerprint(), plan.ordering.keeper)
 
 
 def _position(schedule: Schedule, plan: Plan, history: History, reason: SaveReason) -> Position:
@@ -58,7 +57,7 @@ def _position(schedule: Schedule, plan: Plan, history: History, reason: SaveReas
     return position._replace(readings=readings)
 
 
-def _require_own_states(position: Position, history: History) -> None:
+def _require_own_states(position: Position) -> None:
     for source in (position.order, *position.readers):
         failure = source.state_failure
         if failure is not None and failure.has_raised:
@@ -67,17 +66,48 @@ def _require_own_states(position: Position, history: History) -> None:
             raise error
         # A sampler or a stream is replayed instead, which a map-style dataset cannot be.
         if failure is not None and source.start is None and source.taken > 0:
-            history.warn_once(
-                "unpicklable state",
-                f"the dataset's own state is not saved ({failure.error.message}). Make its "
-                "state_dict() return data that can be pickled.",
+            raise ValueError(
+                f"the dataset's own state cannot be saved ({failure.error.message}). Make its "
+                "state_dict() return data that can be pickled."
             )
 
 
 def load_state(
     given: Mapping[str, Any] | Sequence[Mapping[str, Any]], plan: Plan, history: History
 ) -> None:
-    state = stored.joined(given, plan.ordering.ranks.rank) if isinstance(given, Sequence) else given
-    schedule = plan.schedule(history.saved_rng, history.warn_once)
-    resumption = stored.resumption_of(state, schedule.fingerprint(), plan.ordering.ranks)
-    history.load(resumption, stored.without_extras(state))
+    schedule, keeper = plan.schedule(history.saved_rng, history.warn_once), plan.ordering.keeper
+    fingerprint = schedule.fingerprint()
+    state = stored.joined(given, keeper.rank) if isinstance(given, Sequence) else given
+    resumption = adapted(stored.resumption_of(state, fingerprint, keeper), plan)
+    # Under uneven="keep" the ranks need not be in step, so each goes on from its own state.
+    is_own = plan.ordering.uneven == "keep" and len(given) == keeper.world_size
+    is_shared = plan.ordering.is_dealt and plan.source.is_indexed and keeper == plan.ordering.ranks
+    if isinstance(given, Sequence) and is_shared and not is_own:
+        positions = [stored.resumption_of(each, fingerprint, keeper).position for each in given]
+        _require_one_step(positions, schedule)
+    history.load(resumption)
+
+
+def _require_one_step(positions: list[Position], schedule: Schedule) -> None:
+    def step_of(position: Position) -> tuple[int, int, object]:
+        epoch, order = position.seeds.epoch, position.order
+        if position.phase == "before":
+            return epoch, 0, None
+        return (
+            (epoch + 1, 0, None)
+            if schedule.is_spent(position)
+            else (epoch, order.taken, order.split)
+        )
+
+    steps = list(map(step_of, positions))
+    if (
+        other := next((rank for rank, step in enumerate(steps) if step != steps[0]), None)
+    ) is not None:
+        places = [
+            f"step {p.batches} of epoch {p.seeds.epoch}" for p in (positions[0], positions[other])
+        ]
+        raise ValueError(
+            f"the states are from different steps: rank 0's is from {places[0]}, and rank "
+            f"{other}'s from {places[1]}. Pass the states that all ranks took at one step. "
+            f"{START_AFRESH}"
+        )

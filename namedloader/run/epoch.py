@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch.utils.data import IterDataPipe
 
 from .._torch_private import drawn_seed, seed_shared_by_ranks
+from ..errors import START_AFRESH
 from ..foreign.wrappers import set_epoch_of
 from ..plan.loader_plan import Plan
 from ..rng.accessors import SavedAttributes
@@ -33,13 +34,15 @@ def opened_epoch(plan: Plan, history: History, has_warm_workers: bool) -> Epoch:
     schedule = plan.schedule(history.saved_rng, history.warn_once)
     resumption, last = history.resumption(), history.current()
     interrupted = last.position if last is not None and last.is_interrupted else None
-    if resumption is not None:
+    if history.peeked is not None:
+        resumption = _before_peek(history.peeked, schedule, plan, history)
+    elif resumption is not None:
         is_retry = not history.is_waiting_to_resume() and resumption.position.phase == "before"
         if interrupted is not None and is_retry:
             # The interrupted try has used the dataset, and noted the state that it had before.
             position = resumption.position._replace(readers=interrupted.readers)
             resumption = resumption._replace(position=position)
-        resumption = _for_chosen_epoch(_adapted(resumption, plan, history), schedule, plan, history)
+        resumption = _for_chosen_epoch(adapted(resumption, plan), schedule, plan, history)
     if resumption is not None:
         position, last_epoch, is_resumed = resumption.position, resumption.last_epoch, True
         if position.seeds.was_set:  # A new process's sampler and dataset have not heard of it.
@@ -84,6 +87,18 @@ def opened_epoch(plan: Plan, history: History, has_warm_workers: bool) -> Epoch:
     return Epoch(schedule, opened, position, is_resumed, max(last_epoch, seeds.epoch))
 
 
+def _before_peek(peeked: Position, schedule: Schedule, plan: Plan, history: History) -> Resumption:
+    """Return the position that the peek began from, in whichever epoch is now wanted."""
+    seeds = next_position(history.current(), schedule, plan, history).seeds
+    seeds = peeked.seeds._replace(epoch=seeds.epoch, was_set=seeds.was_set)
+    epochs = schedule.sampler_epochs(peeked.order)  # The program may have set another since.
+    readings = {
+        name: value for name, value in (peeked.readings or {}).items() if name not in epochs
+    }
+    readers = peeked.readers if len(peeked.readers) == plan.workers.copies else ()
+    return Resumption(peeked._replace(seeds=seeds, readings=readings, readers=readers), seeds.epoch)
+
+
 def _can_go_back(readers: tuple[SourcePosition, ...], copies: int) -> bool:
     return len(readers) == copies and any(r.state or r.opening_state or r.earlier for r in readers)
 
@@ -93,7 +108,8 @@ def _after_interrupt(reader: SourcePosition) -> SourcePosition:
     position = reader.carried_over()
     if reader.start is None or reader.has_ended:
         return position
-    if reader.state is not None and position.earlier is not None and position.earlier.state is None:
+    earlier = position.earlier
+    if reader.state and earlier and not (earlier.state or earlier.opening_state):
         # There is no earlier state to replay from, so this one is loaded if the dataset differs.
         position = position._replace(opening_state=reader.state._replace(taken=-1))
     # The carried values are those of the epoch's start, and would undo the stream's own state.
@@ -125,33 +141,40 @@ def _changed(epochs: SavedAttributes, before: SavedAttributes) -> int | None:
     return changed[0] if changed else None
 
 
-def _adapted(resumption: Resumption, plan: Plan, history: History) -> Resumption:
-    """Without the datasets' own states, if those are not for our copies of it."""
-    position, readers = resumption.position, list[SourcePosition]()
-    if len(position.readers) != plan.workers.copies:
-        reason = "were saved with another num_workers"
-    elif not resumption.is_own_rank:
-        reason = "are another rank's"
-        is_stepped = plan.ordering.divides and plan.source.divides_itself
-        if is_stepped and position.phase == "during" and any(r.has_ended for r in position.readers):
-            history.warn_once(
-                "ended elsewhere",
-                "the loaded state is that of another rank, whose stream had ended. This rank may "
-                "repeat what it has read since then. Save a state on each rank.",
-            )
-        readers = [
-            SourcePosition(r.taken, None, start=r.start, carried=r.carried)
-            if r.start
-            else SourcePosition()
-            for r in position.readers
-        ]
-    else:
+def adapted(resumption: Resumption, plan: Plan) -> Resumption:
+    """Fit the positions of the dataset's copies to this loader's copies, or refuse the state."""
+    position, has_as_many = (
+        resumption.position,
+        len(resumption.position.readers) == plan.workers.copies,
+    )
+    if has_as_many and resumption.is_own_rank:
         return resumption
-    is_replayed = any(reader.start for reader in readers)
-    if any(reader.state or reader.earlier for reader in position.readers) and not is_replayed:
-        text = f"the dataset's own states {reason}, so they are not loaded."
-        history.warn_once("dataset states", text)
-    return resumption._replace(position=position._replace(readers=tuple(readers)))
+    # Another rank's stream tells how many batches this rank's own stream must be read again.
+    readers = tuple(
+        SourcePosition(r.taken, None, start=r.start, carried=r.carried)
+        if r.start
+        else SourcePosition()
+        for r in position.readers
+        if has_as_many
+    )
+    is_stepped = plan.ordering.divides and plan.source.divides_itself and position.phase == "during"
+    if is_stepped and any(reader.has_ended for reader in position.readers):
+        raise ValueError(
+            "the state is another rank's, whose stream had ended, so it does not say how far this "
+            f"rank had come. Save and load a state on each rank. {START_AFRESH}"
+        )
+    has_own_states = any(reader.state or reader.earlier for reader in position.readers)
+    if has_own_states and not any(reader.start for reader in readers):
+        fault = (
+            "are another rank's. Save and load a state on each rank"
+            if has_as_many
+            else "were saved with another num_workers. Give the loader the number that it had"
+        )
+        raise ValueError(f"the dataset's own states in this state {fault}. {START_AFRESH}")
+    if resumption.is_own_rank or plan.ordering.is_dealt:
+        return resumption._replace(position=position._replace(readers=readers), is_own_rank=True)
+    order = position.order._replace(digest=None)  # This rank's sampler gives other indices.
+    return Resumption(position._replace(order=order, readers=readers), resumption.last_epoch)
 
 
 def _for_chosen_epoch(
@@ -202,8 +225,8 @@ def _drawn(seeds: EpochSeeds, schedule: Schedule, plan: Plan) -> EpochSeeds:
         return seeds._replace(base_seed=base_seed, pipe_seed=derived(seed, seeds.epoch, "pipe"))
     if seeds.base_seed is not None:  # The workers are persistent, and have had an epoch.
         schedule.open()
-        return seeds._replace(pipe_seed=_drawn_pipe_seed(plan))
-    pipe_seed = _drawn_pipe_seed(plan)
+        return seeds._replace(pipe_seed=_drawn_pipe_seed(plan, seeds.epoch))
+    pipe_seed = _drawn_pipe_seed(plan, seeds.epoch)
     if plan.workers.count:
         iter(plan.ordering.sampler)
     else:
@@ -211,11 +234,13 @@ def _drawn(seeds: EpochSeeds, schedule: Schedule, plan: Plan) -> EpochSeeds:
     base_seed = drawn_seed(plan.ordering.generator)
     if plan.workers.count:
         schedule.open()
-        _drawn_pipe_seed(plan)
+        _drawn_pipe_seed(plan, seeds.epoch)
     return seeds._replace(base_seed=base_seed, pipe_seed=pipe_seed)
 
 
-def _drawn_pipe_seed(plan: Plan) -> int | None:
+def _drawn_pipe_seed(plan: Plan, epoch: int) -> int | None:
     if not isinstance(plan.source.dataset, IterDataPipe):
         return None
+    if plan.ordering.divides:  # Agreeing on a seed would make a peek wait for the other ranks.
+        return derived(0, epoch, "pipe")
     return seed_shared_by_ranks(plan.ordering.generator, plan.pipe_group)

@@ -19,6 +19,8 @@ from ..workers.own_generators import own_generators
 # While one batch is late, the workers that are free go on, up to this many times the usual tasks.
 _MOST_STRETCH = 4
 _AVERAGED = 16
+# A task that has killed this many workers is not tried again as it is.
+_MOST_DEATHS = 2
 
 
 @dataclass(slots=True, eq=False)
@@ -30,6 +32,7 @@ class Slot:
     before: SourcePosition  # The schedule's position before this task.
     delivery: Delivery | None = None
     transfer: Transfer | None = None
+    deaths: int = 0  # Of workers that were making this task.
 
 
 class TasksInFlight:
@@ -41,7 +44,6 @@ class TasksInFlight:
         self.issued = position.order  # The schedule's position after its last task.
         self._already_delivered = set(position.ahead)
         self._deaths: dict[int, Delivery] = {}
-        self._retired: set[int] = set()
         self._is_opening = self.is_exhausted = False
         self.size = plan.tasks_in_flight()  # How many tasks should be open.
         # Under `concurrent_reads=` the size follows from the calls that the latest batches needed.
@@ -144,27 +146,43 @@ class TasksInFlight:
                     return slot
                 if self._plan.workers.in_order:
                     break
-        # A death does not wait its turn: another worker may be stuck on a lock that it held.
+        # A death does not wait its turn: another worker may be stuck on a lock that the dead one
+        # held.
         for slot in self.open.values() if self._deaths and after is None else ():
-            if slot.worker in self._deaths and (slot.delivery is None or slot.delivery.error):
-                if slot.delivery is None:
-                    end = Delivery(0, slot.task.number, slot.worker, "end")
-                    is_news = slot.worker not in self._retired
-                    slot.delivery = self._deaths[slot.worker] if is_news else end
-                if slot.delivery.outcome in ("death", "end"):
-                    return slot
+            if slot.worker in self._deaths and slot.delivery is None:
+                return Slot(slot.task, slot.worker, slot.before, self._deaths[slot.worker])
         return None
 
-    def goes_on_after(self, slot: Slot, delivery: Delivery) -> bool:
-        """Whether the schedule can do without a stream that has ended, or a worker that has
-        died."""
-        if delivery.outcome == "end":
-            goes_on = self._schedule.note_end(slot.task, slot.worker)
+    def after_death(self, task: Task, place: int | None) -> str:
+        """Decide what new workers do about the task of a dead one. Return that as a sentence.
+
+        :param place: which of the task's samples was being read, if that is known.
+        """
+        slot, source = self.open[task.number], self._plan.source
+        slot.deaths += 1
+        if slot.deaths < _MOST_DEATHS:
+            return "If the loop goes on, new workers make that batch again."
+        if not source.is_indexed:
+            lane_of = self._schedule.lane_of
+            self._schedule.end_lane(lane := lane_of(task, slot.worker))
+            self.open = {n: s for n, s in self.open.items() if lane_of(s.task, s.worker) != lane}
+            return (
+                "It is the second time, so from here on that worker's stream or lane is left out."
+            )
+        if task.is_void:  # The worker dies without reading anything.
+            del self.open[task.number]
+        elif place is None or not self._plan.batching.is_batched or len(task.indices) == 1:
+            slot.task = task._replace(is_void=True)
         else:
-            goes_on = self._schedule.retire(slot.worker)
-        if goes_on and delivery.lane is None:
-            self._retired.add(slot.worker)
-        return goes_on
+            slot.task = task._replace(
+                indices=[each for at, each in enumerate(task.indices) if at != place]
+            )
+            slot.deaths = 0
+            return "It is the second time, so from here on that sample is left out."
+        return "It is the second time, so from here on that batch is left out."
+
+    def note_end(self, slot: Slot) -> None:
+        self._schedule.end_lane(self._schedule.lane_of(slot.task, slot.worker))
 
     def position_after(self, position: Position, slot: Slot, delivery: Delivery) -> Position:
         seeds, _, _, ahead, readers, batches, skipped, sizes, _, lanes = position

@@ -24,9 +24,9 @@ from .._torch_private import (
     subclasses_enabled,
 )
 from ..plan.loader_plan import Plan
-from ..state.position import Position, SourcePosition
+from ..state.position import Position, SourcePosition, Task
 from ..workers.delivery import Delivery
-from ..workers.diagnosis import stuck
+from ..workers.diagnosis import Death, stuck
 from .epoch import opened_epoch
 from .history import History, Progress
 from .in_flight import Slot, TasksInFlight
@@ -83,7 +83,7 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
         if self._tuner is not None:
             self._times = Times()
             self._adopt_choice(self._tuner)
-        is_warm = supervisor.finish_epoch() and history.resumption() is None
+        is_warm = supervisor.finish_epoch() and not (history.resumption() or history.peeked)
         self._is_closed = True  # Until the epoch has begun.
         if self._plan.ordering.has_stale_ranks():  # Persistent workers may be older than the group.
             self._plan = loader._loader_plan_with_devices().with_workers(self._plan.workers.count)
@@ -104,8 +104,10 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
             readers[report.worker] = readers[report.worker].updated(report.changes or {})
             self._review.show_warnings(report)
         self._position = position._replace(readers=tuple(readers))
-        self._progress = Progress(unopened._replace(readers=tuple(readers)), stats)
-        self._progress.issued = self._in_flight.issued
+        unopened = unopened._replace(readers=tuple(readers))
+        opening = self._opening(unopened) if is_resumed or plan.ordering.rewinds_peeks else None
+        issued, peek_batches = self._in_flight.issued, plan.ordering.peek_batches
+        self._progress = Progress(unopened, unopened, issued, stats, peek_batches, opening)
         self._may_be_spent = position.phase == "during" and history.requested_epoch is None
         self._meet_ranks(position)
         last = history.current()
@@ -118,6 +120,12 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
         )
         self._is_closed = False
         stats.wait_seconds = stats.total_seconds = perf_counter() - self._began
+
+    def _opening(self, unopened: Position) -> Position:
+        """Workers have reported their datasets' own states. Without workers, the dataset is
+        asked."""
+        present = None if self._plan.workers.count else self._plan.source.present_position()
+        return unopened if present is None else unopened._replace(readers=(present,))
 
     def _meet_ranks(self, position: Position) -> None:
         plan, ordering = self._plan, self._plan.ordering
@@ -154,7 +162,10 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
             try:
                 slot, delivery, position = self._labelled() if is_profiling() else self._prepared()
             except BaseException as error:
-                progress.is_interrupted = not isinstance(error, Exception)
+                progress.is_interrupted, progress.has_raised = (
+                    not isinstance(error, Exception),
+                    True,
+                )
                 # Python 3.14 can be interrupted after a guard's __enter__, before its block.
                 if had_subclasses:
                     enable_subclasses()
@@ -173,6 +184,7 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
                 progress.fillers = delivery.is_filler, progress.fillers[0]
                 return delivery.batch
             if delivery.error is not None:
+                progress.has_raised = True
                 try:
                     raise delivery.error
                 finally:  # A cycle through this frame would keep the workers running.
@@ -198,13 +210,14 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
         slot = slot or self._filler_or_end()
         delivery, position = slot.delivery, self._position
         assert delivery is not None
-        is_lost = delivery.outcome in ("end", "death") and not in_flight.goes_on_after(
-            slot, delivery
-        )
+        if isinstance(delivery.error, Death):
+            self._raise_death(delivery.error, slot.task)
+        if delivery.outcome == "end":
+            in_flight.note_end(slot)
         if in_flight.size:
             supervisor.fill(extra=1)
         if delivery.warnings or delivery.fingerprints or delivery.skipped or delivery.error:
-            self._review.judge(slot.task, delivery, position)
+            self._review.judge(delivery, position)
         if delivery.outcome == "batch":
             if self._lockstep is not None:
                 self._agree(self._lockstep, delivery)
@@ -212,13 +225,21 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
                 self._placement.place(slot, delivery, in_flight)
             if self._reported_length is not None and not delivery.is_filler:
                 self._review.check_length(self._reported_length, position.batches + 1)
-        elif is_lost:
-            supervisor.request_restart()
         add_delivery(self._progress.stats, delivery)
         after = in_flight.position_after(position, slot, delivery)
         if position.phase == "before":
             warn_of_repeats(self._plan.ordering, after, self._epoch_before, self._history.warn_once)
         return slot, delivery, after
+
+    def _raise_death(self, death: Death, task: Task) -> NoReturn:
+        """The task stays open, so the next call has new workers make it."""
+        self._supervisor.request_restart()
+        source, activity = self._plan.source, death.activity
+        is_known = (
+            activity.task == task.number and activity.place >= 0 and not source.concurrent_reads
+        )
+        sequel = self._in_flight.after_death(task, activity.place if is_known else None)
+        raise RuntimeError(f"{death.explained(task, source)} {sequel}")
 
     def _tune(self, tuner: Tuner) -> None:
         in_flight, position = self._in_flight, self._position

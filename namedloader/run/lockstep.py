@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import itertools
 import os
 import weakref
@@ -10,10 +11,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+import torch
+
 from ..collate.extra_fields import split_off
 from ..collate.index import FILLER
 from ..plan.loader_plan import Plan
-from ..serialization import dumps, loads
+from ..serialization import load, save
 from ..workers.delivery import Delivery
 from ..workers.duplicates import fingerprint_of
 from .first_steps import FirstStep
@@ -33,12 +36,23 @@ class _NoFiller(NamedTuple):
     reason: str
 
 
-def _pickled(batch: object) -> bytes:
-    """A rank is waiting for it, so a failure is sent too."""
+def pickled(batch: object) -> bytes:
+    """A rank is waiting for the batch, so a failure is sent too."""
+    file = io.BytesIO()
     try:
-        return dumps(batch)
+        save(batch, file)
     except Exception as error:
-        return dumps(_NoFiller(repr(error)))
+        save(_NoFiller(repr(error)), file := io.BytesIO())
+    return file.getvalue()
+
+
+def unpickled_here(data: bytes) -> object:
+    """Put what lay on the giver's accelerator on this rank's, and leave the rest on the CPU."""
+
+    def location(storage: torch.UntypedStorage, place: str) -> torch.UntypedStorage:
+        return storage if place == "cpu" else storage.to(device=torch.device(place).type)
+
+    return load(io.BytesIO(data), location, weights_only=False)
 
 
 class Lockstep:
@@ -72,7 +86,7 @@ class Lockstep:
         first_step = FirstStep(self._group, f"{self._name}/{step}")
         if delivery is not None:
             self._first_steps.append(first_step)
-            first_step.offer(functools.partial(_pickled, delivery.batch))
+            first_step.offer(functools.partial(pickled, delivery.batch))
             return "go on"
         self._filler = first_step.request()
         _loops[self._group] += self._filler is None
@@ -115,7 +129,7 @@ class Lockstep:
             if rank == taker:
                 self._filler = self._channel.receive(giver)
             elif rank == giver and delivery is not None:
-                self._channel.send(_pickled(delivery.batch), taker)
+                self._channel.send(pickled(delivery.batch), taker)
         self._filled.update(short)
 
     def _compare(self, fingerprints: list[int]) -> None:
@@ -132,11 +146,11 @@ class Lockstep:
 
     def filler(self) -> object:
         assert self._filler is not None
-        batch = loads(self._filler)
+        batch = unpickled_here(self._filler)
         if isinstance(batch, _NoFiller):
             raise RuntimeError(
                 "this rank's stream has ended, and another rank's batch cannot be pickled to serve "
-                f"as filler ({batch.reason}). Pass uneven='drop', or keep that out of the batch."
+                f"as filler ({batch.reason}). Keep that out of the batch, or pass uneven='keep'."
             )
         if self._plan.batching.index_key is not None:
             split_off(batch, self._plan.batching.index_key)[0].fill_(FILLER)

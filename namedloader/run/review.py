@@ -9,9 +9,8 @@ from ..foreign.inspection import has_method
 from ..plan.loader_plan import Plan
 from ..sources.status import shown
 from ..state.lane_position import LaneReport, Lanes
-from ..state.position import Position, Task
+from ..state.position import Position
 from ..workers.delivery import Delivery
-from ..workers.diagnosis import Death
 from ..workers.duplicates import Comparison
 from .history import History
 from .stats import Stats
@@ -36,10 +35,8 @@ class Review:
         for key, text in ((delivery.warnings or {}) | repeats).items():
             self._history.warn_once(key, text)
 
-    def judge(self, task: Task, delivery: Delivery, position: Position) -> None:
+    def judge(self, delivery: Delivery, position: Position) -> None:
         self.show_warnings(delivery)
-        if isinstance(delivery.error, Death):
-            delivery.error = delivery.error.explained(task, self._plan.source)
         if delivery.lane is not None and delivery.skipped and position.lanes is not None:
             _drop_known_failures(delivery, delivery.lane, position.lanes)
         listed, limit = self._stats.skipped, self._plan.batching.max_skipped

@@ -22,7 +22,7 @@ from ..sources.kinds import CorpusSource
 from ..state.fingerprint import AnyOf, Fingerprint
 from ..state.lane_position import LanePosition, Lanes, Stage
 from ..state.position import EpochSeeds, Position, Resumption, SourcePosition, Task
-from .sampler import SamplerSchedule
+from .sampler import UNREPEATED, SamplerSchedule
 from .turns import TurnSchedule
 
 # Where the ranks do not divide the usual count, each gets this many lanes, for its workers.
@@ -106,7 +106,7 @@ class LaneSchedule(TurnSchedule):
             "shuffle_windows": windows,
         }
         always = {"kind": "corpus"} | self._described(True) | always
-        return Fingerprint(always, within, key, needs_all_ranks=True)
+        return Fingerprint(always, within, key, self._ordering.keeper == self._ordering.share)
 
     def _described(self, with_directories: bool) -> dict[str, object]:
         """Files may be mended where they are, or moved with their sizes unchanged, but not both."""
@@ -128,9 +128,8 @@ class LaneSchedule(TurnSchedule):
     def workers_for(self, task: Task, count: int) -> Sequence[int]:
         return [self._places[task.number % self._count] % count]
 
-    def note_end(self, task: Task, worker: int) -> bool:
-        self._firsts.pop(task.number % self._count, None)
-        return True
+    def lane_of(self, task: Task, worker: int) -> int:
+        return task.number % self._count
 
     def _found_accessors(self) -> StateAccessors:
         is_seeded = self._ordering.order_seed is not None
@@ -166,12 +165,9 @@ class SampledLaneSchedule(LaneSchedule):
         if (
             position.lanes is not None
             and self._keys
-            and self.snapshot().digest != position.order.digest
+            and position.order.digest not in (None, self.snapshot().digest)
         ):
-            raise RuntimeError(
-                "the sampler did not repeat its order, so the epoch cannot be resumed. Pass seed=, "
-                "or start afresh without the state."
-            )
+            raise RuntimeError(UNREPEATED)
 
     def snapshot(self) -> SourcePosition:
         return self._sampler.snapshot()._replace(taken=self._taken)

@@ -51,6 +51,7 @@ class Ordering:
     ranks: Ranks  # The ranks that `ranks=` names, or without that option all ranks.
     group: ProcessGroup | None  # Of the ranks that `ranks=` names.
     share: Ranks  # Like `ranks`, but without `ranks=` each rank has the whole of a corpus.
+    keeper: Ranks  # Whose state this is. Under `ranks=(0, 1)`, each process has a state of its own.
     uneven: Uneven
     splitter: Splitter | None  # It cuts the last steps again, if they are to be split and can be.
     last_step: Literal["pad", "drop", "keep"]  # What becomes of a step that is still short.
@@ -61,6 +62,11 @@ class Ordering:
     @property
     def divides(self) -> bool:
         return self.ranks_option is not None
+
+    @property
+    def rewinds_peeks(self) -> bool:
+        """Without `seed=` and `ranks=`, a sampler or stream goes on after a peek, as with stock."""
+        return self.divides or self.seed is not None
 
     def has_stale_ranks(self) -> bool:
         return self.divides and resolved(self.ranks_option) != (self.ranks, self.group)
@@ -132,7 +138,9 @@ class Schedule:
             "seed": self._ordering.seed,
         }
         within: dict[str, object] = {"replicas": int(shares[0]) if shares else 1}
-        return Fingerprint(always, within, key_of_rank(self._ordering.share.rank))
+        if self._ordering.is_dealt and self._source.state_holder is not None:
+            within["stateful_ranks"] = self._ordering.ranks.world_size
+        return Fingerprint(always, within, key_of_rank(self._ordering.keeper.rank))
 
     def order_digest(self) -> int | None:
         """Return a digest of how the epoch begins, if the ranks might differ in that."""
@@ -146,6 +154,10 @@ class Schedule:
         """Return how many batches of the position's epoch are still to come, if that is known."""
         return None
 
+    def is_spent(self, position: Position) -> bool:
+        """Whether the position's epoch is known to have no batch left for any rank."""
+        return self.count_left(position) == 0
+
     # ---- workers ----
 
     def workers_for(self, task: Task, count: int) -> Sequence[int]:
@@ -153,14 +165,12 @@ class Schedule:
         turn = task.number % count
         return [*range(turn, count), *range(turn)]
 
-    def retire(self, worker: int) -> bool:
-        """Hear that a worker's stream has ended or that it has died. Say whether to do without
-        it."""
-        return False
+    def lane_of(self, task: Task, worker: int) -> int:
+        """Return the lane of a sequential source that a task of this worker reads."""
+        return worker
 
-    def note_end(self, task: Task, worker: int) -> bool:
-        """Hear that a task was answered with the end of a stream or lane. Say whether to go on."""
-        return self.retire(worker)
+    def end_lane(self, lane: int) -> None:
+        """Give this lane no more tasks."""
 
     def seed_for_new_workers(self, position: Position) -> int:
         """Workers that take over should not repeat the augmentation of the workers before them."""

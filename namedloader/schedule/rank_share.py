@@ -39,8 +39,7 @@ class RankShare(Schedule):
     def restore(self, resumption: Resumption) -> None:
         position = resumption.position
         whole = position._replace(order=position.order._replace(split=None))
-        # All ranks have one order, so any rank's position is as good as this rank's own.
-        self._whole.restore(resumption._replace(position=whole, is_own_rank=True))
+        self._whole.restore(resumption._replace(position=whole))
         self.batch_sizes, self._epoch = self._whole.batch_sizes, position.seeds.epoch
         self._split = position.order.split if position.phase == "during" else None
 
@@ -106,6 +105,10 @@ class RankShare(Schedule):
         left = self._whole.count_left(position)
         return None if left is None else self._steps_in(max(left, 0))
 
+    def is_spent(self, position: Position) -> bool:
+        left = self._whole.count_left(position)
+        return left is not None and left <= 0
+
     def workers_for(self, task: Task, count: int) -> Sequence[int]:
         step = task.number // self._ordering.ranks.world_size
         return super().workers_for(task._replace(number=step), count)
@@ -115,8 +118,9 @@ class RankShare(Schedule):
         always["seed"] = self._ordering.order_seed
         if plain_batching(self._ordering.sampler) is not None:
             del always["batch_size"]
-        # A dataset's own state differs between the ranks.
-        return Fingerprint(always, within, key if self._source.has_position else ALL_RANKS)
+        # A dataset's own state differs between the ranks, and so does data that is a rank's own.
+        is_own = self._source.has_position or self._ordering.keeper != self._ordering.ranks
+        return Fingerprint(always, within, key if is_own else ALL_RANKS)
 
     def _found_accessors(self) -> StateAccessors:
         return self._whole.accessors

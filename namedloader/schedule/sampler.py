@@ -13,6 +13,7 @@ from types import WrapperDescriptorType
 
 from torch.utils import data
 
+from ..errors import START_AFRESH
 from ..foreign.saved_attributes import accessors_of
 from ..foreign.wrappers import layers_of, set_epoch_of
 from ..ranks import Ranks
@@ -26,6 +27,11 @@ from ..state.recorder import Recorder
 from ..state.replay import Cutter, Replayable
 from .ordering import IndexedSchedule, Step
 
+UNREPEATED = (
+    "the sampler did not repeat its order, so the rest of this epoch would repeat or miss samples. "
+    "To make later states resumable, pass seed= and let the sampler draw from the global "
+    f"generators, or give it state_dict() and load_state_dict(). {START_AFRESH}"
+)
 # These draw from no global generator but torch's, and from that only for their first index.
 KNOWN_SAMPLERS = {
     list,
@@ -68,7 +74,7 @@ class SamplerSchedule(IndexedSchedule):
         digested = _counted if type(iterable) is data.SequentialSampler else _digested
         seeding = functools.partial(_seeding, self._order_seed, self._is_known)
         self._sampler = Replayable(iterable, "sampler", self.accessors, cutter, digested, seeding)
-        self._recorder = Recorder(self._sampler, position.order, self._warn)
+        self._recorder = Recorder(self._sampler, position.order)
         self._can_rewind = not isinstance(iterable, Iterator)
         self._failed_at: int | None = None
 
@@ -91,17 +97,13 @@ class SamplerSchedule(IndexedSchedule):
             self._recorder.note_opening_state()
         self._saved_rng.adopt(readings)
         expected, checksum = position.order.digest, resumption.last_checksum
-        if resumption.is_own_rank and position.order.taken > position.order.covered:
+        if position.order.taken > position.order.covered:
             if expected is not None and expected.crc is not None:
-                is_same = digest == expected
+                is_same = digest[:3] == expected[:3]
             else:
                 is_same = checksum is None or [checksum] == list(map(version_1.checksum, last))
             if not is_same:
-                self._warn(
-                    "order",
-                    "the sampler did not repeat its order, so the rest of this epoch may repeat or "
-                    "miss samples. Pass seed=, or give it state_dict() and load_state_dict().",
-                )
+                raise RuntimeError(UNREPEATED)
 
     def open(self) -> None:
         if not self._opens_late:
@@ -135,7 +137,7 @@ class SamplerSchedule(IndexedSchedule):
         if not self._can_rewind:
             self._recorder.continue_as(snapshot)
             return
-        self._recorder = Recorder(self._sampler, snapshot, self._warn)
+        self._recorder = Recorder(self._sampler, snapshot)
         with preserving_globals():
             self._recorder.restore(lambda digest, indices: None)
 

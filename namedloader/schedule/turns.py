@@ -34,6 +34,9 @@ class TurnSchedule(Schedule):
         self._taken = taken + 1
         return Task(taken, None, None)
 
+    def end_lane(self, lane: int) -> None:
+        self._firsts.pop(lane, None)
+
     def snapshot(self) -> SourcePosition:
         return SourcePosition(self._taken)
 
@@ -70,10 +73,6 @@ class StreamSchedule(TurnSchedule):
 
     def workers_for(self, task: Task, count: int) -> Sequence[int]:
         return [worker for worker in super().workers_for(task, count) if worker in self._firsts]
-
-    def retire(self, worker: int) -> bool:
-        self._firsts.pop(worker, None)
-        return True
 
     def seed_for_new_workers(self, position: Position) -> int:
         """A stream must repeat itself, so its workers keep their seeds."""

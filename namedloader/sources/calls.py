@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..device.targets import current_device, make_current
+
 Method = Callable[[Any], Any]  # A dataset's __getitem__ or __getitems__.
 
 
@@ -97,7 +99,8 @@ class Calls:
     def start(self, method: Method, arguments: list[object]) -> list[Call]:
         calls = [Call(method, argument) for argument in arguments]
         if inspect.iscoroutinefunction(method):
-            _event_loop(os.getpid()).call_soon_threadsafe(_begin_tasks, calls, self._slots)
+            loop = _event_loop(os.getpid())  # It may be older than the choice of the device.
+            loop.call_soon_threadsafe(_begin_tasks, calls, self._slots, current_device())
             return calls
         for call in calls:
             self._queue.put(call)
@@ -111,10 +114,11 @@ def _start_thread(work: Callable[[], object]) -> None:
     def run() -> None:
         if has_several:
             torch.set_num_threads(1)
+        make_current(device)
         work()
 
     # Asking also keeps this thread from settling on the number that the new one sets.
-    has_several = torch.get_num_threads() > 1
+    has_several, device = torch.get_num_threads() > 1, current_device()
     threading.Thread(target=run, name="namedloader read", daemon=True).start()
 
 
@@ -126,7 +130,8 @@ def _work(calls: queue.SimpleQueue[Call | None]) -> None:
     calls.put(None)  # For the next thread.
 
 
-def _begin_tasks(calls: list[Call], slots: asyncio.Semaphore) -> None:
+def _begin_tasks(calls: list[Call], slots: asyncio.Semaphore, device: torch.device | None) -> None:
+    make_current(device)
     for call in calls:
         call.task = asyncio.create_task(call.run_on_loop(slots))
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from ..foreign.inspection import Stateful, is_stateful
 from ..foreign.wrappers import behind_subsets, state_holder
+from ..ranks import ALONE, Ranks
 from ..state.own_state import own_state
 from ..state.position import SourcePosition, Task
 from .corpus import Corpus
@@ -25,6 +26,7 @@ class Source:
     dataset: Any  # Whatever DataLoader takes: anything that can be indexed, or an IterableDataset.
     concurrent_reads: int = 0
     is_read_ahead: bool = False  # A framework takes each batch from this process one step early.
+    pipe_ranks: Ranks = ALONE  # The ranks among which a DataPipe divides itself.
 
     #: Whether a task names its samples, so that any batch can be made without those before it.
     is_indexed: ClassVar[bool] = False

@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ..collate.extra_fields import with_field
-from ..errors import add_note
+from ..errors import START_AFRESH, add_note
 from ..rng.generators import derived
 from ..state.lane_position import LanePosition, Lanes, ShufflePosition, Stage
 from ..tensor.containers import Kind, kind_of
@@ -125,7 +125,7 @@ class Lane(Cursor):
             fault = f"sample {index!r} raises {cause!r}"
         raise RuntimeError(
             f"the corpus has changed since the state was saved: {fault}. Give it the data that it "
-            "had, or start afresh without the state."
+            f"had. {START_AFRESH}"
         ) from cause
 
     def _with_source(self, item: Item) -> Item:

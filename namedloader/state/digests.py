@@ -26,12 +26,17 @@ from ..tensor.named_tensor import NamedTensor
 _MOST_BYTES = 1024
 _MOST_PARTS = 8
 _DEEPEST = 3
+# A sparse digest covers so many batches at first, and then one batch in so many.
+SPARSE_PERIOD = 32
 
 
 class Digest(NamedTuple):
     crc: int | None = 0  # None in a state of version 1, which has no digest.
     items: int = 0
     failures: int = 0
+    is_sparse: bool = (
+        False  # In a state of version 2, which covers only some of a stream's batches.
+    )
 
 
 def crc_of_items(items: Sequence[object], crc: int, *, every: bool) -> int:

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from ..errors import START_AFRESH
+
 _LABELS = {
     "kind": "kind of dataset",
     "length": "dataset length",
@@ -17,6 +19,7 @@ _LABELS = {
     "is_divided": "use of ranks=",
     "stream_workers": "number of workers, each of which reads its own stream,",
     "stream_ranks": "number of ranks, each of which reads its own stream,",
+    "stateful_ranks": "number of ranks, each of which has its own state of the dataset,",
     "sort_window": "budget's window",
     "shuffle_windows": "shuffle window",
     "source_names": "list of sources",
@@ -59,5 +62,5 @@ def _require_same(label: str, stored: object, value: object) -> None:
     if stored != value and not overlaps:
         raise ValueError(
             f"the state does not fit this loader: its {label} is {stored!r}, but here it is "
-            f"{value!r}. Build the loader as it was, or start afresh without the state."
+            f"{value!r}. Build the loader as it was. {START_AFRESH}"
         )

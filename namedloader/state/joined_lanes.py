@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ..errors import START_AFRESH
 from ..ranks import Ranks
 from .lane_position import LanePosition, Lanes
 from .position import Position, Resumption
@@ -24,13 +25,19 @@ def merged(own: Resumption, by_rank: Mapping[int, Resumption]) -> Resumption:
     for rank, each in by_rank.items():
         if rank < stage.world_size and each.last_epoch >= 0:
             lanes, steps[rank] = _lanes_of(rank, each.position, base, base.lanes)
-            positions |= lanes.positions
+            # A state that was loaded and saved again holds every lane, perhaps as it was earlier.
+            for number, lane in lanes.positions.items():
+                positions[number] = max(positions.get(number, lane), lane, key=_progress)
             files |= dict.fromkeys(lanes.failed_files)
     usual = base.batches - stage.first_batch
     all_steps = tuple(steps.get(rank, usual) for rank in range(stage.world_size))
     stage = stage._replace(steps=(usual,) if set(all_steps) == {usual} else all_steps)
     lanes = Lanes(base.lanes.plan, (*earlier, stage), positions, tuple(files))
     return begun[0]._replace(position=base._replace(lanes=lanes))
+
+
+def _progress(lane: LanePosition) -> tuple[bool, int]:
+    return lane.has_ended, lane.turns
 
 
 def _lanes_of(rank: int, position: Position, base: Position, lanes: Lanes) -> tuple[Lanes, int]:
@@ -44,6 +51,6 @@ def _lanes_of(rank: int, position: Position, base: Position, lanes: Lanes) -> tu
     if theirs is None or ahead or (theirs.plan, theirs.stages[-1][:2]) != (lanes.plan, stage[:2]):
         raise ValueError(
             f"the state of rank {rank} is from another epoch or another run than the others. Pass "
-            "the states that all ranks took at one step."
+            f"the states that all ranks took at one step. {START_AFRESH}"
         )
     return theirs, position.batches - theirs.stages[-1].first_batch

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..errors import START_AFRESH
 from ..foreign.inspection import is_stateful
 from ..rng.accessors import GLOBALS
 from ..transport.failures import SentFailure
@@ -47,7 +48,7 @@ class OwnState(NamedTuple):
             if not is_stateful(holder):
                 raise ValueError(
                     f"the loader's state holds one for its {type(holder).__name__}, which has no "
-                    "load_state_dict(). Build the loader as it was, or start without the state."
+                    f"load_state_dict(). Build the loader as it was. {START_AFRESH}"
                 )
             holder.load_state_dict(states[key])
         return set(GLOBALS.changed_since(before))

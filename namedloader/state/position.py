@@ -27,6 +27,7 @@ class Task(NamedTuple):
     indices: Any  # Whatever the sampler gave. None asks for the next batch of a stream.
     seed: int | None
     is_filler: bool = False  # It repeats another rank's, to keep this one in step.
+    is_void: bool = False  # Its samples kill the worker, so it counts as having lost them all.
 
 
 class EpochStartState(NamedTuple):
@@ -74,9 +75,11 @@ class SourcePosition(NamedTuple):
     def with_state(self, state: OwnState | StateFailure) -> SourcePosition:
         if isinstance(state, StateFailure):
             return self._replace(state_failure=state)
-        return SourcePosition(
+        later = SourcePosition(
             self.taken, Digest(), state, self.state, None, self.has_ended, self.start, self.carried
         )
+        # The next epoch may have to replay the first batch, which begins from the opening state.
+        return later if self.state else later._replace(opening_state=self.opening_state)
 
     def changes_since(self, old: SourcePosition) -> Changes:
         if all(map(operator.is_, self[2:], old[2:])):  # As after most batches of a stream.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from ..errors import START_AFRESH
 from ..foreign.inspection import is_stateful
 from ..foreign.saved_attributes import accessors_of
 from ..rng.accessors import Role, SavedAttributes
@@ -22,7 +23,6 @@ _CHEAP_STATE_SECONDS = 0.002
 class Recorder(Generic[T]):
     """One epoch of a source.
 
-    :param warn: takes a key under which the warning is shown once, and its text.
     :param is_private: whether this is a worker process, whose global generators are the source's.
     """
 
@@ -30,12 +30,11 @@ class Recorder(Generic[T]):
         self,
         source: Replayable[T],
         position: SourcePosition,
-        warn: Callable[[str, str], None],
         *,
         is_private: bool = False,
     ) -> None:
         self.position = position
-        self._source, self._warn, self._pass = source, warn, Pass(source)
+        self._source, self._pass = source, Pass(source)
         accessors = source.accessors
         self._globals = accessors.named(Role.GLOBAL) if is_private else []
         watched = accessors.named(Role.WATCHED, Role.EPOCH)
@@ -99,7 +98,7 @@ class Recorder(Generic[T]):
             if self._missing:  # A counter that __iter__ sets up is there by now.
                 found = {name.rpartition(".")[2] for name in accessors_of(source.iterable)}
                 lacking = [name for name in self._missing if name.rpartition(".")[2] not in found]
-                self._warn_of_missing(lacking)
+                self._require_none_missing(lacking)
         elif self._watched:
             before = source.accessors.peek(self._watched)
             current.fill(self.position.taken)
@@ -136,6 +135,7 @@ class Recorder(Generic[T]):
         :param inspect: sees each batch that is taken again, with the digest up to it.
         """
         source, position, digest = self._source, self.position, Digest()
+        digest = digest._replace(is_sparse=(position.digest or digest).is_sparse)
         if position.start is None:
             self._opening = prepare(source, position)
             if position.earlier is None or position.earlier.state is None:
@@ -143,7 +143,9 @@ class Recorder(Generic[T]):
                 self._missing = list(missing)
                 # A source with an epoch may well make its generator in __iter__, from that.
                 if not source.accessors.named(Role.EPOCH):
-                    self._warn_of_missing([name for name in missing if type(missing[name]) is str])
+                    self._require_none_missing(
+                        [name for name in missing if type(missing[name]) is str]
+                    )
             if self._opening is not None and self._opening.taken < 0:
                 self._opening = None
             return digest
@@ -166,12 +168,11 @@ class Recorder(Generic[T]):
     def has_ended(self) -> bool:
         return self._pass.has_ended and not self._pass.waiting
 
-    def _warn_of_missing(self, names: list[str]) -> None:
+    def _require_none_missing(self, names: list[str]) -> None:
         if names:
             noun = self._source.noun
-            self._warn(
-                "missing",
+            raise RuntimeError(
                 f"the state has a value for {names[0].removeprefix('.sampler')!r}, which this "
-                f"{noun} lacks, so it may repeat an earlier epoch's order. Give the {noun} that "
-                "attribute when it is made, or give it state_dict() and load_state_dict().",
+                f"{noun} lacks, so it might repeat an earlier epoch's order. Give the {noun} that "
+                f"attribute when it is made. {START_AFRESH}"
             )

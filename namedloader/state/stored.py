@@ -3,21 +3,26 @@
 This is stored data, and all its keys are here. A change needs a new STATE_VERSION, and the old ones
 must still load.
 
-`torch.distributed.checkpoint` loads into the keys of a fresh loader's state, and keeps one rank's
-value for a key that several ranks have. So a position is one value, under a key that says
-whose it is. A corpus needs the positions of all ranks: its fresh state has the key of each rank
-that there may have been, and a later one fills the keys beyond its own ranks with nothing.
+`torch.distributed.checkpoint` takes a state apart, and keeps one rank's value for a key that
+several ranks have. Its staging also needs every state of a loader to have one shape. So a position
+is one tuple of three plain values, under a key that says whose the position is.
 """
 
 from __future__ import annotations
 
+import base64
+import io
 import json
 import pickle
 import re
 import zlib
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
+from .._torch_private import keys_being_loaded
 from ..ranks import Ranks
 from . import version_1, version_2
 from .digests import Digest
@@ -33,7 +38,6 @@ State = dict[str, Any]
 
 ALL_RANKS = "all ranks"
 _KEY = re.compile(rf"rank \d+|{ALL_RANKS}")
-_FEWEST_KEYS = 64
 
 
 def key_of_rank(rank: int) -> str:
@@ -61,18 +65,30 @@ def state_of(resumption: Resumption, fingerprint: Fingerprint, ranks: Ranks) -> 
         "readings": position.readings or {},
         "lanes": position.lanes and _stored_lanes(position.lanes, objects),
     }
-    entry = _sealed(stored, objects)
-    positions: State = {}
-    if fingerprint.needs_all_ranks:
-        is_fresh = resumption.last_epoch < 0
-        spare = range(0 if is_fresh else ranks.world_size, max(_FEWEST_KEYS, ranks.world_size))
-        positions = {key_of_rank(rank): entry if is_fresh else () for rank in spare}
+    positions = dict.fromkeys(
+        _keys_to_load(fingerprint) or [fingerprint.key], _sealed(stored, objects)
+    )
     return {
         "version": STATE_VERSION,
         "epoch": seeds.epoch,
         "batches": position.batches,
-        "positions": positions | {fingerprint.key: entry},
+        "positions": positions,
     }
+
+
+def _keys_to_load(fingerprint: Fingerprint) -> list[str]:
+    """A distributed checkpoint loads into the keys that `state_dict()` gives it. While one is being
+    loaded, those are the keys that it has, since any number of ranks may have saved it."""
+    by_loader = defaultdict[str, set[str]](set)
+    for name in keys_being_loaded():
+        loader, _, key = name.rpartition(".positions.")
+        if loader and _KEY.fullmatch(key):
+            by_loader[loader].add(key)
+    # One object may hold several loaders, and nothing tells which of them this one is.
+    is_shared = fingerprint.key == ALL_RANKS
+    alike = [keys for keys in by_loader.values() if (ALL_RANKS in keys) == is_shared]
+    keys = sorted(set.intersection(*alike or by_loader.values())) if by_loader else []
+    return keys if fingerprint.needs_all_ranks else [] if fingerprint.key in keys else keys[:1]
 
 
 def _kept(value: object, objects: list[object]) -> int:
@@ -167,29 +183,51 @@ def _lanes(stored: State, objects: tuple[object, ...]) -> Lanes:
 
 def _entries(state: Mapping[str, Any]) -> State:
     """Return the positions that a state holds, in the present version, by their keys."""
-    entries = {key: entry for key, entry in state["positions"].items() if _KEY.fullmatch(key)}
+    entries = {
+        key: entry for key, entry in state["positions"].items() if _KEY.fullmatch(key) and entry
+    }
     if state["version"] == 2:
-        for key, entry in entries.items():
-            entries[key] = entry and _sealed(version_2.upgraded(_opened(entry)), entry[2:])
+        return {key: _sealed(*version_2.upgraded(entry)) for key, entry in entries.items()}
     return entries
 
 
-def _sealed(stored: State, objects: Sequence[object]) -> tuple[object, ...]:
-    """The checkpoint library takes a dict or a list apart, but stores a tuple whole."""
+def _sealed(stored: State, objects: Sequence[object]) -> tuple[str, int, object]:
     text = json.dumps(stored)
-    return text, zlib.crc32(text.encode()), *objects
+    packed = _packed(objects) if objects else ""
+    return text, _checksum(text, packed), packed
 
 
-def _opened(entry: Sequence[Any]) -> State:
-    if zlib.crc32(entry[0].encode()) != entry[1]:
+def _checksum(text: str, packed: object) -> int:
+    return zlib.crc32((text + packed if isinstance(packed, str) else text).encode())
+
+
+def _packed(objects: Sequence[object]) -> object:
+    """Return the user's objects as one value, which the checkpoint library does not take apart.
+
+    The value is text if the objects load weights-only. Any others stay as they are, so that loading
+    a state never runs code that the user's own `torch.load` would have refused.
+    """
+    file = io.BytesIO()
+    try:
+        torch.save(list(objects), file)
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    except Exception:
+        return deque(objects)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _opened(entry: Sequence[Any]) -> tuple[State, tuple[object, ...]]:
+    text, checksum, objects = entry
+    if _checksum(text, objects) != checksum:
         raise ValueError("its checksum is wrong")
-    stored: State = json.loads(entry[0])
-    return stored
+    if objects and isinstance(objects, str):
+        objects = torch.load(io.BytesIO(base64.b64decode(objects)), weights_only=True)
+    return json.loads(text), tuple(objects)
 
 
 def _read(state: Mapping[str, Any], own_key: str) -> tuple[Resumption, State]:
     """The position for this rank, and the fingerprint of the loader that saved it."""
-    entries = {key: entry for key, entry in _entries(state).items() if entry}
+    entries = _entries(state)
     key = own_key if own_key in entries else min(entries)
     resumption, stored = _entry(entries[key])
     # With several ranks, the outer numbers of a distributed checkpoint may be another rank's.
@@ -201,7 +239,7 @@ def _read(state: Mapping[str, Any], own_key: str) -> tuple[Resumption, State]:
 
 
 def _entry(entry: tuple[Any, ...]) -> tuple[Resumption, State]:
-    stored, objects = _opened(entry), tuple(entry[2:])
+    stored, objects = _opened(entry)
     position = Position(
         seeds=EpochSeeds(
             stored["epoch"], stored["base_seed"], stored["pipe_seed"], stored["epoch_was_set"]
@@ -228,11 +266,11 @@ def joined(states: Sequence[Mapping[str, Any]], rank: int) -> Mapping[str, Any]:
         s.get("version") in range(2, STATE_VERSION + 1) and "positions" in s for s in states
     ):
         return own
-    # A state with many positions is a fresh or a loaded one, and gives way to a rank's own.
-    given = [{k: e for k, e in _entries(state).items() if e} for state in [*states, own]]
-    positions = _entries(own)
-    for entries in sorted(given, key=len, reverse=True):
-        positions |= entries
+    positions: State = {}
+    for state in [*states, own]:
+        # Version 2 stored a fresh corpus's position under the key of every rank.
+        entries = _entries(state)
+        positions = positions | entries if len(entries) == 1 else entries | positions
     return {**own, "version": STATE_VERSION, "positions": positions}
 
 
@@ -250,7 +288,7 @@ def resumption_of(state: Mapping[str, Any], fingerprint: Fingerprint, ranks: Ran
             version_1.read(state, ranks.rank) if version == 1 else _read(state, fingerprint.key)
         )
         entries = _entries(state) if fingerprint.needs_all_ranks and version > 1 else {}
-        others = {int(key[5:]): _entry(e) for key, e in entries.items() if e and key != ALL_RANKS}
+        others = {int(key[5:]): _entry(e) for key, e in entries.items() if key != ALL_RANKS}
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise ValueError(
             f"this loader state is incomplete or damaged ({error!r}). Pass all that state_dict() "
@@ -259,15 +297,9 @@ def resumption_of(state: Mapping[str, Any], fingerprint: Fingerprint, ranks: Ran
     _require_fit(resumption.position, fingerprint, theirs)
     for other, stored in others.values():
         _require_fit(other.position, fingerprint, stored["loader"])
-    return merged(resumption, {rank: other for rank, (other, _) in others.items()})
-
-
-def without_extras(state: Mapping[str, Any]) -> State | None:
-    """A state that has been loaded, to be given out again. None if it is of version 1."""
-    if state["version"] == 1:
-        return None
-    counts = {key: state[key] for key in ("epoch", "batches")}
-    return {"version": STATE_VERSION, **counts, "positions": _entries(state)}
+    return merged(
+        resumption, {rank: other for rank, (other, _) in others.items()} or {0: resumption}
+    )
 
 
 def _require_fit(position: Position, fingerprint: Fingerprint, theirs: State) -> None:

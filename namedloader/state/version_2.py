@@ -6,7 +6,10 @@ Version 2 took its fingerprint's keys from the error messages of that release.
 from __future__ import annotations
 
 import ast
+import json
 import re
+import zlib
+from collections.abc import Sequence
 from typing import Any
 
 _KEYS = {
@@ -23,11 +26,17 @@ _KEYS = {
 _OF_SOURCE = re.compile(r"(length|list of files)(?: of (.+))?", re.DOTALL)
 
 
-def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
-    """Change a position in place, and return it."""
+def upgraded(entry: Sequence[Any]) -> tuple[dict[str, Any], Sequence[object]]:
+    """Return the position that an entry holds, and the user's objects to which it refers."""
+    text, checksum, *objects = entry
+    if zlib.crc32(text.encode()) != checksum:
+        raise ValueError("its checksum is wrong")
+    stored = json.loads(text)
     stored["loader"] = upgraded_fingerprint(stored["loader"])
     for source in (stored["order"], *stored["readers"]):
         while source is not None:
+            if source["digest"] is not None:
+                source["digest"].append(True)  # A stream's digest left most batches out.
             for own in filter(None, (source["state"], source["opening_state"])):
                 own.append(None)  # No state was taken while a batcher held samples.
             source["split"], source = None, source["earlier"]
@@ -36,7 +45,7 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
         lane["taken"], lane["sources"] = lane.pop("draws"), lane.pop("feeds")
         for source in lane["sources"]:
             source["taken"], source["block_states"] = source.pop("drawn"), []
-    return stored
+    return stored, objects
 
 
 def upgraded_fingerprint(old: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ class Death(Exception):
         super().__init__(pid, exit_code, activity)
         self.pid, self.exit_code, self.activity = pid, exit_code, activity
 
-    def explained(self, task: Task, source: Source) -> RuntimeError:
+    def explained(self, task: Task, source: Source) -> str:
         code = self.exit_code or 0
         if code >= 0:
             cause = f"with exit code {code}"
@@ -36,7 +36,7 @@ class Death(Exception):
             )
         else:
             text += " Its own output may say more, and so may a run with num_workers=0."
-        return RuntimeError(text)
+        return text
 
 
 def stuck(activity: Activity, task: Task, source: Source) -> str:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+from collections.abc import Sequence
 from time import perf_counter
 
 import numpy as np
@@ -110,7 +112,7 @@ class Fetcher:
     def _make(self, task: Task, delivery: Delivery) -> Read | None:
         began, timer = perf_counter(), self._timer
         try:
-            read = self._reader.read(task)
+            read = Read((), ()) if task.is_void else self._reader.read(task)
         except Exception as error:
             read = Read((), (), error=error)
         read_at = perf_counter()
@@ -137,18 +139,27 @@ class Fetcher:
 
     def _collate(self, task: Task, read: Read, delivery: Delivery) -> None:
         batching, context = self._batching, self._context
-        while not (read.skipped and not read.indices):
+        while not ((read.skipped or task.is_void) and not read.indices):
             samples = read.samples if batching.is_batched else read.samples[0]
+            indices = self._reader.dataset_indices(read)
+            missing = self._missing(read) if batching.drop_last else 0
+            if missing:  # The batch's own samples serve as filler.
+                samples, indices = (
+                    _extended(samples, missing),
+                    None if indices is None else _extended(indices, missing),
+                )
             failed = context.failed_checks = {} if batching.max_skipped else None
             try:
                 if batching.collator is None:
                     delivery.batch = batching.collate_fn(samples)
                 else:
-                    context.indices = self._reader.dataset_indices(read)
+                    context.indices = indices
                     delivery.batch = collate_for_loader(batching.collator, samples, context)
                 self._reader.check_batch(read, delivery.batch)
                 if batching.index_key is not None and not failed:
-                    delivery.batch = self._indexed(delivery.batch, batching.index_key, task, read)
+                    delivery.batch = self._indexed(
+                        delivery.batch, batching.index_key, task, read, missing
+                    )
                 if (transform := batching.batch_transform) is not None and not failed:
                     delivery.batch = transformed(delivery.batch, transform, batching.kept_key)
             except Exception as error:
@@ -160,10 +171,19 @@ class Fetcher:
             if not failed:
                 return
             delivery.batch = None
-            read.skip(failed)
+            read.skip({at: error for at, error in failed.items() if at < len(read.indices)})
         delivery.outcome = "nothing"
 
-    def _indexed(self, batch: object, key: str, task: Task, read: Read) -> object:
+    def _missing(self, read: Read) -> int:
+        """Return how many rows of filler keep a batch full, as `drop_last=True` promises."""
+        batching = self._batching
+        if not batching.batch_size or batching.packing or type(read.samples) is not list:
+            return 0
+        return (
+            batching.batch_size - len(read.samples) if len(read.samples) == len(read.indices) else 0
+        )
+
+    def _indexed(self, batch: object, key: str, task: Task, read: Read, missing: int) -> object:
         batching = self._batching
         if task.is_filler:
             shape = (len(read.indices),) if batching.is_batched else ()
@@ -171,19 +191,26 @@ class Fetcher:
         else:
             array = index_array(read.indices, self._dataset)
             array = array if batching.is_batched else array.reshape(array.shape[1:])
+        array = np.append(array, [FILLER] * missing) if missing else array
         is_as_list = batching.collator is not None and specs_of(batching.collator).as_list is True
-        is_listed = batching.is_batched and (is_as_list or lists_samples(batch, read.samples))
+        is_listed = batching.is_batched and (
+            is_as_list or lists_samples(batch, _extended(read.samples, missing))
+        )
         return with_index(batch, key, array, self._context, is_listed)
 
     def _fill(self, task: Task, delivery: Delivery) -> None:
         """Make filler in the place of a batch that has lost every sample."""
-        for substitute in self._reader.substitutes(task._replace(is_filler=True)):
+        for substitute in self._reader.substitutes(task._replace(is_filler=True, is_void=False)):
             read = self._reader.read(substitute)
             if read is not None and read.error is None:
                 self._collate(substitute, read, delivery)
                 if read.indices and read.error is None:
                     delivery.outcome = "batch"
                     return
+
+
+def _extended(items: Sequence[object], count: int) -> Sequence[object]:
+    return [*items, *itertools.islice(itertools.cycle(items), count)] if count else items
 
 
 def seed_data_pipe(dataset: object, seed: int | None) -> None:

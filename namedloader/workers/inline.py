@@ -18,7 +18,7 @@ class Inline(Workers):
     """Fetches only when it is asked to collect, since the dataset may use the global generators."""
 
     def __init__(self, recipe: Recipe, saved_rng: SavedGlobalRng) -> None:
-        self._dataset = recipe.source.dataset
+        self._source = recipe.source
         self._tasks, self._unseen = deque[Task](), deque[Task]()
         self._reads_ahead = recipe.source.overlaps_batches
         coming = functools.partial(_drained, self._unseen)
@@ -27,8 +27,8 @@ class Inline(Workers):
 
     def begin(self, starts: list[Start]) -> None:
         (start,) = starts
-        seed_data_pipe(self._dataset, start.pipe_seed)
-        shard_by_rank(self._dataset)
+        seed_data_pipe(self._source.dataset, start.pipe_seed)
+        shard_by_rank(self._source)
         report = self._fetcher.begin(start)
         self._report = report if start.wants_report else None
 

@@ -14,7 +14,6 @@ import torch
 from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 
 from ..batching.reader import Batching
-from ..ranks import process_group
 from ..sources.kinds import Source
 from ..state.position import Start, Task
 from .delivery import Delivery
@@ -122,7 +121,8 @@ class Mailbox:
         return [self._deliveries.popleft() for _ in range(len(self._deliveries))]
 
 
-def shard_by_rank(dataset: object) -> None:
-    if isinstance(dataset, (IterDataPipe, MapDataPipe)):
-        rank, world_size = process_group()
-        graph_settings.apply_sharding(dataset, world_size, rank)
+def shard_by_rank(source: Source) -> None:
+    if isinstance(source.dataset, (IterDataPipe, MapDataPipe)):
+        graph_settings.apply_sharding(
+            source.dataset, source.pipe_ranks.world_size, source.pipe_ranks.rank
+        )

@@ -17,7 +17,6 @@ from torch.utils.data import IterDataPipe, MapDataPipe
 from .._torch_private import become_worker, shard_data_pipe
 from ..errors import add_note
 from ..notices import send_notices_to
-from ..ranks import Ranks
 from ..sources.status import IDLE, PLACE, SENDING, STARTING, WorkerStatus, shown
 from ..state.position import Start, Task
 from ..transport.arguments import Arguments, unpickled
@@ -43,7 +42,6 @@ class Identity(NamedTuple):
     workers: int
     base_seed: int
     pipe_seed: int | None
-    ranks: Ranks
 
 
 def work(
@@ -102,11 +100,12 @@ class _Loop:
             raise
 
     def _set_up(self, recipe: Recipe) -> Fetcher:
-        number, workers, base_seed, pipe_seed, (rank, world_size) = self._identity
+        number, workers, base_seed, pipe_seed = self._identity
         become_worker(number, workers, base_seed, recipe.source.dataset)
         limit_library_threads()
         seed_data_pipe(recipe.source.dataset, pipe_seed)
         if isinstance(recipe.source.dataset, (IterDataPipe, MapDataPipe)):
+            rank, world_size = recipe.source.pipe_ranks
             shard_data_pipe(world_size, rank, number)
         if recipe.worker_init_fn is not None:
             recipe.worker_init_fn(number)

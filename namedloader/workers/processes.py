@@ -11,7 +11,6 @@ import time
 from multiprocessing.process import BaseProcess
 
 from ..errors import add_note, recurs
-from ..ranks import process_group
 from ..sources.status import PLACE, STARTING, TASK
 from ..state.position import Start, Task
 from ..tensor.containers import ATOMS
@@ -48,7 +47,7 @@ class _Worker:
     def start(
         self, recipe: Recipe, staffing: Staffing, base_seed: int, pipe_seed: int | None
     ) -> None:
-        identity = Identity(self.number, staffing.count, base_seed, pipe_seed, process_group())
+        identity = Identity(self.number, staffing.count, base_seed, pipe_seed)
         link, arguments = self.link, Arguments(recipe, staffing.context)
         process = staffing.context.Process(
             target=work,

@@ -11,6 +11,7 @@ import traceback
 
 import torch
 
+from ..device.targets import current_device, make_current
 from ..sources.host import Abandoned
 from ..sources.status import IDLE, PLACE, STARTING, TASK
 from ..state.position import Start, Task
@@ -24,13 +25,16 @@ class Threads(Workers):
     """Threads that share the loop's dataset, each with a queue of its own."""
 
     def __init__(self, recipe: Recipe, count: int) -> None:
-        shard_by_rank(recipe.source.dataset)
+        shard_by_rank(recipe.source)
         self._recipe, self._mailbox = recipe, Mailbox()
         self._is_closed = False
         self._statuses = [[0, STARTING] for _ in range(count)]
         self._inboxes = [queue.SimpleQueue[Start | Task | None]() for _ in range(count)]
+        device = current_device()
         self._threads = [
-            threading.Thread(target=self._work, args=(i,), name=f"namedloader {i}", daemon=True)
+            threading.Thread(
+                target=self._work, args=(i, device), name=f"namedloader {i}", daemon=True
+            )
             for i in range(count)
         ]
         self._is_begun = threading.Barrier(count)
@@ -38,9 +42,10 @@ class Threads(Workers):
         for thread in self._threads:
             thread.start()
 
-    def _work(self, worker: int) -> None:
+    def _work(self, worker: int, device: torch.device | None) -> None:
         recipe, status = self._recipe, self._statuses[worker]
         torch.set_num_threads(1)
+        make_current(device)
         inbox = Inbox(functools.partial(self._take, worker))
         fetcher, failure, run = Fetcher(recipe, worker, status, coming=inbox.coming), None, 0
         try:

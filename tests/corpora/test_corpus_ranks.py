@@ -3,6 +3,7 @@
 import itertools
 import json
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -44,8 +45,9 @@ def ranks_end_together(folder):
 
 
 def other_files_on_one_rank_are_caught(folder):
-    with pytest.raises(RuntimeError, match="the corpus differs between ranks 0 and 1"):
-        next(iter(loader_of(folder, slice(distributed.get_rank(), None))))
+    with pytest.raises(RuntimeError, match=r"differ in their order.*the same files"):
+        for _ in loader_of(folder, slice(distributed.get_rank(), None), uneven="keep"):
+            time.sleep(0.1)  # The rank that began first hears of the difference in a later step.
 
 
 def go_on(folder, source, target, steps):

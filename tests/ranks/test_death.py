@@ -12,6 +12,7 @@ from torch import distributed
 from torch.utils import data
 
 from namedloader import NamedDataLoader
+from support import run_python, torchrun, write_script
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback device")
 
@@ -26,24 +27,23 @@ class Numbers(data.IterableDataset):
         return iter(range(100 * self.rank, 100 * self.rank + 8))
 
 
-def run_rank(rank, folder, fate, has_stream, outcomes, is_over):
+def run_rank(rank, folder, fate, outcomes, is_over):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     store = distributed.FileStore(str(folder / "store"), COUNT)
     distributed.init_process_group(
         "gloo", store=store, rank=rank, world_size=COUNT, timeout=GROUP_TIMEOUT
     )
-    source = {"dataset": Numbers(rank)} if has_stream else {"dataset": range(16), "sampler": [3, 1]}
     # The second epoch's workers inherit the connections, and must not keep them open.
     options = {"num_workers": 1, "multiprocessing_context": "fork"}
     distributed.barrier()
     brief = datetime.timedelta(seconds=4)
     group = distributed.new_group(timeout=brief) if fate == "stuck" else "auto"
-    loader, steps = NamedDataLoader(**source, ranks=group, **options), 0
+    loader, steps = NamedDataLoader(Numbers(rank), ranks=group, **options), 0
     try:
         for _ in range(2):
             for _ in loader:
                 steps += 1
-                if rank == 1 and steps == (10 if has_stream else 1):
+                if rank == 1 and steps == 11:
                     if fate == "killed":
                         os.kill(os.getpid(), signal.SIGKILL)
                     is_over.wait()
@@ -54,14 +54,11 @@ def run_rank(rank, folder, fate, has_stream, outcomes, is_over):
     is_over.wait()  # A rank's exit must not be what tells the next.
 
 
-@pytest.mark.parametrize(
-    ("fate", "has_stream"),
-    [("killed", True), ("killed", False), pytest.param("stuck", True, marks=pytest.mark.slow)],
-)
-def test_the_other_ranks_get_an_error(fate, has_stream, tmp_path):
+@pytest.mark.parametrize("fate", ["killed", pytest.param("stuck", marks=pytest.mark.slow)])
+def test_the_other_ranks_get_an_error(fate, tmp_path):
     context = multiprocessing.get_context("forkserver")
     outcomes, is_over = context.Queue(), context.Event()
-    shared = tmp_path, fate, has_stream, outcomes, is_over
+    shared = tmp_path, fate, outcomes, is_over
     ranks = [context.Process(target=run_rank, args=(rank, *shared)) for rank in range(COUNT)]
     for process in ranks:
         process.start()
@@ -76,3 +73,33 @@ def test_the_other_ranks_get_an_error(fate, has_stream, tmp_path):
             process.kill()
     assert ["lost touch with another rank" in text for text in texts] == [True] * (COUNT - 1)
     assert codes == [0, -signal.SIGKILL * (fate == "killed"), 0, 0]
+
+
+@pytest.mark.slow
+def test_a_restart_by_torchrun_finds_no_stale_key(tmp_path):
+    script = """
+        import os, time, torch
+        from torch import distributed
+        from namedloader import NamedDataLoader
+
+        class Numbers(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return iter(range(10 * rank, 10 * rank + 4))
+
+        rank, attempt = int(os.environ["RANK"]), os.environ["TORCHELASTIC_RESTART_COUNT"]
+        store = distributed.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+        distributed.init_process_group("gloo")
+        distributed.barrier()
+        for key in store.list_keys() if rank == 0 else ():  # Torch's own keys go stale too.
+            if "namedloader" not in key and "default_pg" in key:
+                store.delete_key(key)
+        loader = NamedDataLoader(Numbers(), ranks="auto")
+        loader.set_epoch(int(attempt))
+        if (rank, attempt) == (1, "0"):
+            time.sleep(1)
+            os._exit(1)
+        print("steps", len(list(loader)))
+        distributed.barrier()
+    """
+    output = run_python(*torchrun(), "--max-restarts=1", write_script(tmp_path, script))
+    assert output.count("steps 4") == 2

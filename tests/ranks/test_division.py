@@ -218,7 +218,7 @@ def test_a_state_from_another_order():
     list(plain)
     divided.load_state_dict(plain.state_dict())
     assert sorted(torch.cat(list(divided)).tolist()) == list(range(8))
-    assert divided.state_dict()["epoch"] == 3
+    assert divided.state_dict()["epoch"] == 2
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,11 @@
 """A map-style dataset on four real ranks. This file is also the script that they run."""
 
+import importlib
 import itertools
+import os
 import random
+import time
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +14,7 @@ from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils import data
 
-from namedloader import Budget, NamedDataLoader
+from namedloader import Budget, NamedDataLoader, Shards
 from support import Calls, ids, warned
 
 LENGTH = 21
@@ -40,7 +44,7 @@ def in_steps(shares):
 
 
 def shuffled(ranks, **options):
-    return NamedDataLoader(NOISY, 2, shuffle=True, ranks=ranks, index="id", **options)
+    return NamedDataLoader(NOISY, 2, shuffle=True, ranks=ranks, index="id", uneven="pad", **options)
 
 
 def any_order_is_divided():
@@ -61,27 +65,100 @@ def any_order_is_divided():
             assert texts == []
 
 
-def a_sampler_that_differs():
+def error_of(loader):
+    """Take steps as DDP does. A rank that has raised goes on with the collectives alone."""
+    batches, text = iter(loader), None
+    for _ in range(3):
+        try:
+            next(batches, None)
+        except RuntimeError as error:
+            text = text or str(error)
+        distributed.barrier()
+    return text
+
+
+def ranks_that_differ_raise():
     rank = distributed.get_rank()
-    loader = NamedDataLoader(NOISY, 2, sampler=Shuffler(rank == 2), ranks="auto")
-    for _ in range(2):
-        with pytest.raises(RuntimeError, match="ranks 0 and 2 different orders"):
-            next(iter(loader))
-    loader = NamedDataLoader(NOISY, 2, sampler=Shuffler(0), ranks="auto", num_workers=1)
-    assert len(list(loader)) == 3
-    if rank != 3:
-        loader.sampler.set_epoch(1)
-    with pytest.raises(RuntimeError, match="ranks 0 and 3 different orders"):
-        next(iter(loader))
+    late = shuffled("auto")
+    late.set_epoch(int(rank == 3))
+    loaders = {
+        "seed: 4": shuffled("auto", seed=42 + rank),
+        "length: 2": NamedDataLoader(range(20 + (rank == 1)), ranks="auto"),
+        "epoch: ": late,
+        "batch size: ": NamedDataLoader(NOISY, 1 + rank % 2, ranks="auto"),
+        "order, so": NamedDataLoader(NOISY, 2, sampler=Shuffler(rank == 2), ranks="auto"),
+    }
+    for words, loader in loaders.items():
+        assert f"differ in their {words}" in error_of(loader)
 
 
-def one_rank_peeks_at_a_sampler():
-    loader = NamedDataLoader(NOISY, 2, sampler=Shuffler(0), ranks="auto", index="id")
+def a_rank_may_iterate_alone():
+    loader = shuffled("auto")
     if distributed.get_rank() == 0:
-        next(iter(loader))
-    loader.set_epoch(0)
-    found = [int(value) for batch in in_steps(gathered(real(loader))) for value in batch]
-    assert found == list(Shuffler(0))
+        assert len(list(loader)) == 3
+    distributed.barrier()
+    assert "differ in their epoch" in error_of(loader)
+    loader.set_epoch(1)
+    assert error_of(loader) is None
+
+
+def ranks_that_drift_apart_without_collectives_do_not_raise():
+    loaders = [shuffled("auto"), NamedDataLoader(range(9), ranks="auto")]
+    time.sleep(0.05 * distributed.get_rank())
+    assert [len(list(loader)) for loader in loaders * 3] == [3] * 6
+
+
+def one_rank_peeks():
+    for loader in [
+        shuffled("auto"),
+        NamedDataLoader(NOISY, 2, sampler=Shuffler(0), ranks="auto", index="id"),
+        NamedDataLoader(
+            NOISY, ranks="auto", index="id", budget=Budget("t", 40, sizes=range(LENGTH))
+        ),
+        NamedDataLoader(
+            Shards(["a"], lambda _: range(LENGTH)), ranks="auto", index="id", shuffle=True
+        ),
+    ]:
+        if distributed.get_rank() == 0:
+            next(iter(loader))
+        distributed.barrier()
+        found = [int(value) for batch in in_steps(gathered(real(loader))) for value in batch]
+        assert sorted(found) == list(range(LENGTH))
+
+
+def a_data_pipe_is_divided_among_the_ranks_that_are_named():
+    pairs = [distributed.new_group(pair) for pair in ([0, 2], [1, 3])]
+    pipe = data.datapipes.iter.IterableWrapper(range(8)).sharding_filter()
+    for workers in (0, 1):
+        loader = NamedDataLoader(
+            pipe, 4, ranks=pairs[distributed.get_rank() % 2], num_workers=workers
+        )
+        assert gathered(ids(loader)) == [[[0, 2, 4, 6]]] * 2 + [[[1, 3, 5, 7]]] * 2
+
+
+def sibling_groups_with_one_store_prefix_are_not_crossed():
+    rank, c10d = distributed.get_rank(), distributed.distributed_c10d
+    group = [distributed.new_group(pair) for pair in ([0, 1], [2, 3])][rank // 2]
+    # This is how split_group leaves sibling groups on torch 2.8 and 2.9.
+    c10d._world.pg_map[group] = "gloo", distributed.PrefixStore("9/", c10d._get_default_store())
+    time.sleep(0 if rank in (0, 3) else 0.3)
+    assert len(list(NamedDataLoader(Noise(rank), 2, ranks=group, uneven="drop"))) == 2 + 4 * (
+        rank // 2
+    )
+
+
+def a_group_with_the_fake_backend():
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    group = distributed.new_group(backend="fake")
+    assert len(list(NamedDataLoader(Noise(distributed.get_rank()), 2, ranks=group))) == 8
+
+
+def a_wrong_network_interface_is_named():
+    with (
+        mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="absent0"),
+        pytest.raises(RuntimeError, match="Set GLOO_SOCKET_IFNAME"),
+    ):
+        list(NamedDataLoader(Noise(distributed.get_rank()), 2, ranks="auto"))
 
 
 def rank_0s_state_resumes_a_smaller_group():
@@ -158,8 +235,14 @@ def the_two_traps():
 
 SCENARIOS = [
     any_order_is_divided,
-    a_sampler_that_differs,
-    one_rank_peeks_at_a_sampler,
+    ranks_that_differ_raise,
+    a_rank_may_iterate_alone,
+    ranks_that_drift_apart_without_collectives_do_not_raise,
+    one_rank_peeks,
+    a_data_pipe_is_divided_among_the_ranks_that_are_named,
+    sibling_groups_with_one_store_prefix_are_not_crossed,
+    a_group_with_the_fake_backend,
+    a_wrong_network_interface_is_named,
     rank_0s_state_resumes_a_smaller_group,
     tensor_parallel_peers_get_equal_batches,
     a_bad_batch_does_not_stall_the_job,

@@ -5,8 +5,10 @@ import dataclasses
 import gc
 import itertools
 import os
+import tempfile
 import threading
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from launching import gathered, launch, run_scenarios
 from torch import distributed, nn
 from torch.utils.data import IterableDataset, get_worker_info
 
-from namedloader import NamedDataLoader, named, names_of
+from namedloader import NamedDataLoader, Shards, named, names_of
 from support import identity, warned
 
 PERSISTENT = {"num_workers": 2, "persistent_workers": True}
@@ -53,7 +55,8 @@ def ranks_end_together():
     cases = [(3, 9, 6), (0, 4, 1), (0, 0, 0)]
     for lengths, way in [*zip(cases, [{}] * 3, strict=True), (cases[0], PERSISTENT)]:
         steps = [-(-length // 2) for length in lengths]
-        for uneven, count in (("pad", max(steps)), ("drop", min(steps))):
+        # The ranks do not wait for each other at the first step, so even "drop" takes that one.
+        for uneven, count in (("pad", max(steps)), ("drop", min(steps) or min(max(steps), 1))):
             loader = loader_of(lengths, uneven=uneven, index="id", **way)
             for _ in range(2):
                 real, taken = [], 0
@@ -143,13 +146,9 @@ def by_exception(loader, step):
             1 / (count - 2)
 
 
-def by_peek(loader, step):
-    step(next(iter(loader)))
-
-
 def one_rank_leaves():
     step, rank = ddp_step(), distributed.get_rank()
-    leavings = [(by_break, 2), (by_exception, 2), (by_peek, 1)]
+    leavings = [(by_break, 2), (by_exception, 2)]
     cases = [*itertools.product(leavings, [{}], [False, True]), (leavings[0], PERSISTENT, True)]
     for (leave, count), way, meets in cases:
         loader = loader_of((8, 8, 8), **way)
@@ -190,7 +189,7 @@ def a_rank_keeps_the_iterator_that_it_has_left():
 def a_rank_drops_its_loader_within_a_step():
     loader = loader_of((8, 8, 8))
     batches = iter(loader)
-    next(batches)
+    next(batches), next(batches)
     if distributed.get_rank() == 1:
         del loader, batches
         gc.collect()
@@ -211,6 +210,58 @@ def every_rank_peeks():
         assert texts == []
 
 
+def one_rank_peeks():
+    step = ddp_step()
+    for way in WAYS:
+        loader = loader_of((8, 4, 0), index="id", **way)
+        if distributed.get_rank() == 1:
+            next(iter(loader))
+        distributed.barrier()
+        real = [
+            n for values, index in loader if not step(values) for n in values[index >= 0].tolist()
+        ]
+        assert real == own((8, 4, 0)[distributed.get_rank()])
+
+
+def a_checkpoint_after_one_rank_has_left_loses_nothing():
+    def make():
+        corpus = Shards(
+            [f"{n:03}" for n in range(0, 240, 10)], lambda name: range(int(name), int(name) + 10)
+        )
+        return NamedDataLoader(corpus, 5, ranks="auto")
+
+    loader, later = make(), make()
+    with warned():
+        seen = list(itertools.islice(loader, 5 if distributed.get_rank() == 0 else None))
+    later.load_state_dict(gathered(loader.state_dict()))
+    numbers = torch.cat([*seen, *later]).tolist()
+    assert sorted(itertools.chain(*gathered(numbers))) == list(range(240))
+
+
+def a_workers_death_keeps_the_ranks_in_step():
+    def sample(number):
+        if number == 105 and not mark.exists():
+            mark.touch()
+            os._exit(1)
+        return number
+
+    with tempfile.TemporaryDirectory() as folder, warned():
+        mark, step, found = Path(folder, "died"), ddp_step(), []
+        batches = iter(loader_of((8, 8, 8), sample, num_workers=2))
+        while len(found) < 8:
+            try:
+                step(values := next(batches))
+                found += values.tolist()
+            except RuntimeError as error:
+                assert "exited unexpectedly" in str(error)
+        assert (found, list(batches), mark.exists()) == (own(8), [], distributed.get_rank() == 1)
+
+
+def a_large_first_batch_serves_as_filler():
+    (batch,) = loader_of((0, 2, 0), lambda number: torch.full((1_500_000,), float(number)))
+    assert batch.mean(1).tolist() == [100, 101]
+
+
 def resuming_at_every_step():
     def steps(batches):
         """Filler is any batch of another rank's."""
@@ -225,19 +276,25 @@ def resuming_at_every_step():
         for count, state in list(enumerate(states, 1))[:: 3 if way else 1]:
             resumed = loader_of((3, 9, 0 if way else 6), **options)
             resumed.load_state_dict(state)
-            assert (steps(resumed), steps(resumed)) == (expected[count:], expected)
+            rest = steps(resumed)
+            is_at_end = uneven == "drop" and count == len(
+                expected
+            )  # The first step is not dropped.
+            assert (rest[is_at_end:], steps(resumed)) == (expected[count:], expected)
 
 
 def resuming_from_rank_0s_state():
-    for lengths, is_exact in [((8, 8, 8), True), ((2, 8, 8), False)]:
-        loader, resumed = loader_of(lengths), loader_of(lengths)
-        assert len(list(itertools.islice(loader, 3))) == 3
-        resumed.load_state_dict(gathered(loader.state_dict())[0])
-        with warned() as texts:
-            rest = [number for values in resumed for number in values.tolist()]
-        is_warned = any("whose stream had ended" in text for text in texts)
-        assert gathered(is_warned) == [False, not is_exact, not is_exact]
-        assert rest == own(8)[6:] or not is_exact
+    loader, resumed = loader_of((8, 8, 8)), loader_of((8, 8, 8))
+    assert len(list(itertools.islice(loader, 3))) == 3
+    resumed.load_state_dict(gathered(loader.state_dict())[0])
+    with warned():
+        assert [number for values in resumed for number in values.tolist()] == own(8)[6:]
+    loader = loader_of((2, 8, 8))
+    assert len(list(itertools.islice(loader, 3))) == 3
+    state = gathered(loader.state_dict())[0]
+    if distributed.get_rank() > 0:
+        with pytest.raises(ValueError, match="whose stream had ended"):
+            loader.load_state_dict(state)
 
 
 class Sized(Numbers):
@@ -263,6 +320,10 @@ SCENARIOS = [
     a_rank_keeps_the_iterator_that_it_has_left,
     a_rank_drops_its_loader_within_a_step,
     every_rank_peeks,
+    one_rank_peeks,
+    a_checkpoint_after_one_rank_has_left_loses_nothing,
+    a_workers_death_keeps_the_ranks_in_step,
+    a_large_first_batch_serves_as_filler,
     resuming_at_every_step,
     resuming_from_rank_0s_state,
     filler_does_not_count_against_a_length,

@@ -46,6 +46,8 @@ class Program(RuleBasedStateMachine):
         self.kind, self.is_endless = kind, "Endless" in kind
         self.batches = self.rest = self.saved = None
         self.epochs = self.read = 0
+        self.before = None  # The model before the latest iter(), while that may turn out a peek.
+        self.follows_peek = False
 
     def make(self):
         if self.kind == "rows":
@@ -71,7 +73,7 @@ class Program(RuleBasedStateMachine):
 
     def expect(self, batch):
         assert (None if batch is None else batch.tolist()) == (self.rest[0] if self.rest else None)
-        self.read += 2
+        self.read, self.taken, self.is_interrupted = self.read + 2, self.taken + 1, False
         self.rest = self.rest[1:] if self.rest else None
         self.is_resuming = False
         if self.rest is None:
@@ -80,9 +82,21 @@ class Program(RuleBasedStateMachine):
     @precondition(lambda self: self.batches is None)
     @rule()
     def iterate(self):
+        if self.before is not None:
+            self.forgive_peek()
         self.batches = iter(self.loader)
+        self.before = self.rest, self.epochs, self.read, self.is_resuming
+        self.taken, self.is_interrupted = 0, False
         if not self.is_resuming:
             self.rest = self.new_epoch()
+
+    def forgive_peek(self):
+        is_peek = self.taken <= 1 and self.rest is not None and not self.is_interrupted
+        if is_peek and not (self.taken and self.follows_peek):
+            rest, self.epochs, read, self.is_resuming = self.before
+            if self.is_resuming:  # Otherwise an unseeded stream goes on, as it does with stock.
+                self.rest, self.read = rest, read
+        self.follows_peek = is_peek and (self.taken > 0 or self.follows_peek)
 
     @precondition(lambda self: self.batches is not None)
     @rule(count=st.integers(1, 4))
@@ -94,6 +108,7 @@ class Program(RuleBasedStateMachine):
     @precondition(lambda self: self.batches is not None and self.rest)
     @rule(place=st.integers(0, 400))
     def interrupt(self, place):
+        self.is_interrupted = True
         for batch in strike(self.batches, KeyboardInterrupt, place)[0]:
             self.expect(batch)
 
@@ -108,6 +123,8 @@ class Program(RuleBasedStateMachine):
         # Persistent workers have one iterator, so there a peek is no more than a new epoch.
         if not (self.is_resuming or self.options.get("persistent_workers")):
             assert next(iter(self.loader)).tolist() == self.new_epoch()[0]
+            self.epochs -= 1
+            self.before = None
 
     @rule()
     def save(self):
@@ -121,7 +138,7 @@ class Program(RuleBasedStateMachine):
         self.batches, self.loader = None, self.make()
         self.loader.load_state_dict(state)
         self.rest = self.new_epoch() if self.rest is None else self.rest
-        self.is_resuming = True
+        self.is_resuming, self.before, self.follows_peek = True, None, False
 
     def teardown(self):
         if hasattr(self, "loader"):
@@ -155,7 +172,9 @@ def test_an_iter_that_fails_keeps_the_loaded_state():
 
 
 @pytest.mark.parametrize("cls", [Endless, SlowEndless, Restarting])
-@pytest.mark.parametrize(("steps", "strikes"), [(0, 1), (1, 1), (3, 1), (0, 2), (3, 2)])
+@pytest.mark.parametrize(
+    ("steps", "strikes"), [(0, 1), (1, 1), (3, 1), (0, 2), (1, 2), (2, 2), (3, 2)]
+)
 def test_a_new_loop_after_ctrl_c_goes_on_from_the_last_batch(cls, steps, strikes):
     for place in range(0, 800, 67 if cls is SlowEndless else 17):
         loader = NamedDataLoader(cls(), 2)

@@ -13,6 +13,7 @@ import namedloader
 from data.write_release_0_2 import seed_all
 from data.write_release_0_3 import CHECKPOINTED, FOLDER, LOADERS, listed
 from namedloader import Pack, SharedList
+from namedloader.state.version_2 import upgraded_fingerprint
 from support import run_python
 
 pytestmark = pytest.mark.filterwarnings(
@@ -85,10 +86,8 @@ def fingerprint_in(state):
 @pytest.mark.parametrize("name", LOADERS)
 def test_every_argument_that_is_checked_today_is_found_in_the_old_state(name):
     """A key that the stored state lacks is taken to fit, so a renamed key would check nothing."""
-    loader = LOADERS[name][0]()
-    present = fingerprint_in(loader.state_dict())
-    loader.load_state_dict(STORED[name][0]["state"])
-    stored = fingerprint_in(loader.state_dict())
+    present = fingerprint_in(LOADERS[name][0]().state_dict())
+    stored = upgraded_fingerprint(fingerprint_in(STORED[name][0]["state"]))
     assert stored == {key: value for key, value in present.items() if value != {}}
     assert all(map(str.isidentifier, present))
 

@@ -1,4 +1,4 @@
-"""A replay touches only what iterating changed, and says so when it does not come out the same."""
+"""A replay touches only what iterating changed, and raises when it does not come out the same."""
 
 import dataclasses
 import random
@@ -111,7 +111,7 @@ class Named:
 def test_an_attribute_that_was_renamed(value, steps):
     loader = NamedDataLoader(ITEMS, 4, sampler=Named("old", value()))
     list(loader), list(zip(range(steps), loader, strict=False))
-    with pytest.warns(UserWarning, match=r"did not repeat its order|'\.old', which this sampler"):
+    with pytest.raises(RuntimeError, match=r"did not repeat its order|'\.old', which this sampler"):
         list(loaded(loader.state_dict(), ITEMS, 4, sampler=Named("new", value())))
 
 
@@ -137,7 +137,7 @@ def test_a_change_before_the_last_batch_is_noticed(kind):
 
     later = make([0, 9, 2, 3, 4, 5])
     later.load_state_dict(state_after(make(range(6)), 2))
-    with pytest.warns(UserWarning, match="did not repeat its order"):
+    with pytest.raises(RuntimeError, match="did not repeat its order"):
         list(later)
 
 
@@ -167,11 +167,39 @@ def test_a_stream_that_does_not_repeat_itself(workers):
     for length in (5, 8, 11):
         with pytest.raises(RuntimeError, match="had given 3 batches"):
             list(loaded(state, Flaky(length), **options))
-    with pytest.warns(UserWarning, match="did not repeat its samples"):
+    with pytest.raises(RuntimeError, match="did not repeat its samples"):
         list(loaded(state, Flaky(shift=1), **options))
     with warned() as texts:
         assert list(loaded(state, Flaky(), **options)) == [4] * 7
     assert len(texts) == 1
+
+
+class Changing(IterableDataset):
+    def __init__(self, changed=None):
+        self.samples = [-1 if number == changed else number for number in range(200)]
+
+    def __iter__(self):
+        return iter(self.samples)
+
+
+@pytest.mark.parametrize("changed", [3, 67, 99, 131])
+def test_the_replay_of_every_batch_is_checked(changed):
+    state = state_after(NamedDataLoader(Changing(), 2), 70)
+    with pytest.raises(RuntimeError, match="did not repeat its samples"):
+        iter(loaded(state, Changing(changed), 2))
+
+
+def test_the_advice_to_start_the_epoch_afresh_works():
+    def make(order):
+        return NamedDataLoader(ITEMS, 4, sampler=order, seed=0)
+
+    first, later, afresh = make(list(ITEMS)), make(ITEMS[::-1]), make(ITEMS[::-1])
+    list(first)
+    later.load_state_dict(state := state_after(first, 3))
+    with pytest.raises(RuntimeError, match=r"afresh.*loader\.set_epoch\(state\['epoch'\]\)"):
+        iter(later)
+    afresh.set_epoch(state["epoch"])
+    assert (len(ids(afresh)), afresh.state_dict()["epoch"]) == (10, 2)
 
 
 def test_a_replay_that_failed_can_be_tried_again():

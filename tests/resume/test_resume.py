@@ -187,7 +187,7 @@ class Resumer(RuleBasedStateMachine):
         seed_all(noise)  # As in a new process.
         self.loader = self.make(workers)
         self.loader.load_state_dict(state)
-        assert self.loader.state_dict() == state
+        assert through_a_file(self.loader.state_dict()) == state
 
     def teardown(self):
         if self.loader is not None:
@@ -266,7 +266,7 @@ def test_a_sampler_that_cannot_repeat_itself_gets_a_warning():
         def __iter__(self):
             return iter(np.random.default_rng().permutation(1000).tolist())
 
-    with pytest.warns(UserWarning, match="did not repeat its order"):
+    with pytest.raises(RuntimeError, match="did not repeat its order"):
         resumed(lambda: NamedDataLoader(range(1000), 10, sampler=Fickle()), 2)
 
 

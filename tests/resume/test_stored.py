@@ -4,6 +4,7 @@ import copy
 import itertools
 import sys
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -12,7 +13,7 @@ from torch import distributed
 from torch.utils.data import DistributedSampler
 
 from data.write_release_0_2 import LOADERS
-from namedloader import NamedDataLoader
+from namedloader import NamedDataLoader, Shards
 from support import ROOT, ids, run_python, torchrun
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -32,6 +33,8 @@ def through_a_checkpoint(folder, rank=0, count=1):
         lambda: NamedDataLoader(items, 2, shuffle=True),
         lambda: NamedDataLoader(items, 2, sampler=DistributedSampler(items, count, rank)),
         lambda: NamedDataLoader(WithTensor(), 2),
+        lambda: NamedDataLoader(WithTensor(), 2, ranks=(0, 1)),
+        lambda: NamedDataLoader(range(24 + rank), 2, shuffle=True, ranks=(0, 1)),
         lambda: NamedDataLoader(Restarting(), num_workers=2),
     ]
     torch.manual_seed(rank)
@@ -54,14 +57,91 @@ def test_a_distributed_checkpoint_of_two_ranks(tmp_path):
     assert run_python(*torchrun(), __file__, tmp_path).count("resumed") == 2
 
 
-def test_partial_loading_does_not_start_again_silently(tmp_path, monkeypatch):
-    loader = NamedDataLoader(range(8))
+def test_a_rank_that_the_checkpoint_lacks_does_not_start_again(tmp_path, monkeypatch):
+    loader, later = NamedDataLoader(range(4)), NamedDataLoader(range(4))
     next(iter(loader))
     dcp.save({"loader": loader}, checkpoint_id=tmp_path)
     monkeypatch.setenv("RANK", "1"), monkeypatch.setenv("WORLD_SIZE", "2")
-    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
-    with pytest.raises(ValueError, match="incomplete or damaged"):
-        dcp.load({"loader": NamedDataLoader(range(8))}, checkpoint_id=tmp_path, planner=planner)
+    dcp.load({"loader": later}, checkpoint_id=tmp_path)
+    assert ids(later) == [[1], [2], [3]]
+
+
+class App:
+    def __init__(self, **loaders):
+        self.loaders = loaders
+
+    def state_dict(self):
+        return {name: loader.state_dict() for name, loader in self.loaders.items()}
+
+    def load_state_dict(self, state):
+        for name, loader in self.loaders.items():
+            loader.load_state_dict(state[name])
+
+
+@pytest.mark.filterwarnings("error:the state lacks")
+def test_a_corpus_from_more_than_64_ranks_beside_another_loader(tmp_path):
+    def app(rank, count):
+        corpus = Shards([f"{n:03}" for n in range(128)], lambda name: [int(name)] * 2)
+        train = NamedDataLoader(corpus, ranks=(rank, count), uneven="keep")
+        return App(train=train, val=NamedDataLoader(range(8), ranks=(rank, count)))
+
+    before = [app(rank, 128) for rank in range(128)]
+    seen = [next(iter(each.loaders["train"])).item() for each in before]
+    state = before[0].state_dict()
+    for each in before:  # Real ranks would each save their own key.
+        state["train"]["positions"] |= each.state_dict()["train"]["positions"]
+    dcp.save({"app": state}, checkpoint_id=tmp_path)
+    for rank in range(2):
+        dcp.load({"app": (later := app(rank, 2))}, checkpoint_id=tmp_path)
+        seen += torch.cat(list(later.loaders["train"])).tolist()
+    assert sorted(seen) == sorted([*range(128)] * 2)
+
+
+class WithArray(Endless):
+    """Its state does not load weights-only."""
+
+    def state_dict(self):
+        return {"position": self.position, "history": [np.arange(2)] * self.position}
+
+
+def test_a_state_with_arrays_goes_through_a_distributed_checkpoint(tmp_path):
+    loader, later = NamedDataLoader(WithArray(), 2), NamedDataLoader(WithArray(), 2)
+    batches = iter(loader)
+    next(batches), next(batches)
+    dcp.save({"loader": loader}, checkpoint_id=tmp_path, no_dist=True)
+    dcp.load({"loader": later}, checkpoint_id=tmp_path)
+    assert ids(itertools.islice(later, 5)) == ids(itertools.islice(batches, 5))
+
+
+@pytest.mark.parametrize("make", [WithTensor, lambda: Shards(["a", "b"], lambda _: range(40))])
+def test_cached_staging_finds_one_shape_in_every_state(make, tmp_path):
+    loader, later = NamedDataLoader(make(), 2), NamedDataLoader(make(), 2)
+    writer = dcp.FileSystemWriter(tmp_path, cache_staged_state_dict=True)
+    batches = iter(loader)
+    for each in (later, loader, loader, loader):
+        next(batches)
+        dcp.async_save({"loader": each}, storage_writer=writer, no_dist=True).result()
+    dcp.load({"loader": later}, checkpoint_id=tmp_path)
+    assert ids(itertools.islice(later, 5)) == ids(itertools.islice(batches, 5))
+
+
+def test_each_rank_with_data_of_its_own_gets_its_own_state_from_a_list(monkeypatch):
+    def loader_of(rank, make):
+        monkeypatch.setenv("RANK", str(rank)), monkeypatch.setenv("WORLD_SIZE", "2")
+        return NamedDataLoader(make(range(100 * rank, 110 * rank + 8)), ranks=(0, 1))
+
+    for make in (list, lambda numbers: Shards([str(numbers)], lambda _: numbers)):
+        states = [state_after(loader_of(rank, make), 2 + rank) for rank in range(2)]
+        for rank in range(2):
+            (later := loader_of(rank, make)).load_state_dict(states)
+            assert ids(later) == ids(loader_of(rank, make))[2 + rank :]
+
+
+def test_states_from_different_steps_are_refused():
+    loaders = [NamedDataLoader(range(40), 2, ranks=(rank, 2)) for rank in range(2)]
+    states = list(map(state_after, loaders, (8, 3)))
+    with pytest.raises(ValueError, match=r"step 8 of epoch 0, and rank 1's from step 3.*afresh"):
+        loaders[0].load_state_dict(states)
 
 
 def damaged(state, path=()):

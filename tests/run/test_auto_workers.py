@@ -244,6 +244,19 @@ def test_usable_cpus(monkeypatch, tmp_path, files, own, ranks, count):
     assert cpus.usable_cpus(tmp_path) == count
 
 
+@pytest.mark.parametrize(
+    "variable", [{"SLURM_CPUS_PER_TASK": "12"}, {"SLURM_CPUS_ON_NODE": "96"}], ids=list
+)
+def test_slurms_cpus_are_divided_once_behind_a_wrapper_script(monkeypatch, tmp_path, variable):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(12), raising=False)
+    monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
+    for name, value in (variable | {"SLURM_NTASKS_PER_NODE": "8"}).items():
+        monkeypatch.setenv(name, value)
+    assert cpus.usable_cpus(tmp_path) == 12
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")  # The task is a torchrun, with ranks of its own.
+    assert cpus.usable_cpus(tmp_path) == 3
+
+
 class Stateful(Calls):
     def state_dict(self):
         return {}

@@ -88,10 +88,11 @@ def crash():
 def test_a_death_says_where_and_why(die, message):
     loader = NamedDataLoader(Calls(lambda i: die() if i == 3 else i, 8), 2, num_workers=2)
     batches, seen = iter(loader), []
-    with pytest.raises(RuntimeError, match=message) as error:
-        seen.extend(batches)
-    assert "reading index 3." in str(error.value)
-    assert sorted(ids([*seen, *batches])) == [[0, 1], [4, 5], [6, 7]]
+    for _ in range(2):  # The sample is tried once more before it is left out.
+        with pytest.raises(RuntimeError, match=message) as error:
+            seen.extend(batches)
+        assert "reading index 3." in str(error.value)
+    assert sorted(ids([*seen, *batches])) == [[0, 1], [2], [4, 5], [6, 7]]
 
 
 def test_what_cannot_be_pickled_is_named(tmp_path):

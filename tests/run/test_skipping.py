@@ -129,3 +129,21 @@ def test_an_error_is_no_interrupt_for_passing_a_frame():
 
     dataset = Together(lambda index: through(sys._getframe(), index), 2)
     assert ids(NamedDataLoader(dataset, 2, max_skipped=1)) == [[0]]
+
+
+class Numbers(IterableDataset):
+    def __iter__(self):
+        return iter([0, None, 2, 3, 4, 5, 6])
+
+
+@pytest.mark.filterwarnings("ignore:sample .* is skipped")
+@pytest.mark.parametrize("dataset", [[0, None, 2, 3, 4, 5, 6], Numbers()], ids=type)
+def test_filler_keeps_a_batch_full_under_drop_last(dataset):
+    options = {
+        "drop_last": True,
+        "max_skipped": 3,
+        "index": "id",
+        "check": Check(test=lambda n: n not in (3, 4)),
+    }
+    batches = [ids(batch) for batch in NamedDataLoader(dataset, 3, **options)]
+    assert batches == [[[0, 2, 0], [0, 2, -1]], [[5, 5, 5], [5, -1, -1]]]
