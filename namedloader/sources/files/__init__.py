@@ -1,0 +1,1 @@
+"""Finds the files that a user names, local or remote, and reads their bytes."""
