@@ -12,6 +12,7 @@ from .run.stats import Stats
 from .serialization import dumps, load, loads, save
 from .sources.cached import Cached
 from .sources.mix import Mix
+from .sources.records import Records
 from .sources.shards import Shards
 from .sources.shared_list import SharedList
 from .surveys.run import survey
@@ -37,6 +38,7 @@ __all__ = [
     "NamingError",
     "Pack",
     "Pad",
+    "Records",
     "Shards",
     "SharedList",
     "Stats",
