@@ -18,26 +18,23 @@ from typing import cast
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from namedloader import Mix, NamedDataLoader, Pack, Shards
+from namedloader import Mix, NamedDataLoader, Pack, Records
 
 MODEL = "distilbert/distilgpt2"
 
 
 def written(folder, name, documents, count=8):
     """Stands in for the files that you already have."""
-    paths = [folder / f"{name}-{number}.jsonl.gz" for number in range(count)]
-    for number, path in enumerate(paths):
-        if not path.exists():
+    for number in range(count):
+        if not (path := folder / f"{name}-{number}.jsonl.gz").exists():
             with gzip.open(path, "wt") as file:
                 file.writelines(json.dumps({"text": t}) + "\n" for t in documents[number::count])
-    return paths
+    return folder / f"{name}-*.jsonl.gz"
 
 
-def read_and_tokenize(tokenizer, path):
-    with gzip.open(path, "rt") as file:
-        for line in file:
-            ids = [*tokenizer(json.loads(line)["text"])["input_ids"], tokenizer.eos_token_id]
-            yield {"input_ids": ids, "labels": ids}
+def tokenize(tokenizer, record):
+    ids = [*tokenizer(record["text"])["input_ids"], tokenizer.eos_token_id]
+    return {"input_ids": ids, "labels": ids}
 
 
 def paragraphs(texts):
@@ -54,8 +51,9 @@ def main():
     sources = map(inspect.getsource, (argparse, inspect, string, textwrap))
     code = written(options.folder, "code", paragraphs(sources))
 
-    read = functools.partial(read_and_tokenize, AutoTokenizer.from_pretrained(MODEL))
-    corpus = Mix({"prose": (Shards(prose, read), 0.7), "code": (Shards(code, read), 0.3)})
+    transform = functools.partial(tokenize, AutoTokenizer.from_pretrained(MODEL))
+    records = functools.partial(Records, transform=transform, cache=options.folder)
+    corpus = Mix({"prose": (records(prose), 0.7), "code": (records(code), 0.3)})
     pack = Pack("time", 128, positions="position_ids", first={"labels": -100})
     names = {...: ("time",)}
     loader = NamedDataLoader(
