@@ -25,6 +25,12 @@ def test_point_sets():
     assert percentages(run_python(EXAMPLES / "point_sets.py"))[0] >= 90
 
 
+def test_image_tars():
+    output = run_python(EXAMPLES / "image_tars.py")
+    assert int(re.search(r"classes in the first batch: (\d+)", output)[1]) >= 8
+    assert percentages(output)[0] >= 95
+
+
 def test_mri(tmp_path):
     zero_filled, reconstructed = percentages(run_python(EXAMPLES / "mri.py", cwd=tmp_path))
     assert reconstructed < zero_filled / 4
