@@ -15,11 +15,11 @@ PAGES = [ROOT / "README.rst", *sorted(DOCS.glob("*.rst"))]
 WITH_PYTHON = [page for page in PAGES if snippets.blocks(page, "python", "pycon")]
 
 
-def start_shell(command, **variables):
+def start_shell(command, cwd=ROOT, **variables):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     return subprocess.Popen(
         ["sh", "-c", command],
-        cwd=ROOT,
+        cwd=cwd,
         env=environment(PATH=path, **variables),
         stdout=subprocess.PIPE,
         text=True,
@@ -32,7 +32,8 @@ def start_shell(command, **variables):
     ids=lambda page: page.stem,
 )
 def test_python_snippets(page, tmp_path):
-    assert run_python(snippets.__file__, page, cwd=tmp_path) == "0 failures\n"
+    output = run_python(snippets.__file__, page, cwd=tmp_path, XDG_CACHE_HOME=str(tmp_path))
+    assert output == "0 failures\n"
 
 
 def test_no_snippet_is_in_a_form_that_would_be_missed():
@@ -41,7 +42,7 @@ def test_no_snippet_is_in_a_form_that_would_be_missed():
         assert text.count("code-block::") == len(snippets.blocks(page, "python", "pycon", "sh"))
         assert not [line for line in text.splitlines() if line.endswith("::") and line[:3] != ".. "]
     with_shell = {page.stem for page in PAGES if snippets.blocks(page, "sh")}
-    assert with_shell == {"README", "ranks", "performance"}
+    assert with_shell == {"README", "ranks", "performance", "records"}
 
 
 def test_ci_runs_the_readme_test_command():
@@ -60,6 +61,15 @@ def test_the_command_for_two_machines_on_loopback():
             node.kill()
     assert [node.returncode for node in nodes] == [0, 0]
     assert outputs[0].count("each sample once: True") == 3
+
+
+@pytest.mark.slow
+def test_the_command_that_indexes(tmp_path):
+    (command,) = snippets.blocks(DOCS / "records.rst", "sh")
+    (tmp_path / "web").mkdir()
+    (tmp_path / "web" / "0.jsonl").write_text("1\n2\n")
+    output = start_shell(command, tmp_path, XDG_CACHE_HOME=str(tmp_path)).communicate()[0]
+    assert output == "2 records are indexed.\n"
 
 
 @pytest.mark.slow
