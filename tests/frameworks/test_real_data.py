@@ -7,6 +7,7 @@ import pytest
 import torch
 import torchvision
 import transformers
+from huggingface_hub.constants import HF_HOME
 from monai.data import MetaTensor
 from torch_geometric.data import Batch, Data
 from torchvision import tv_tensors
@@ -148,5 +149,8 @@ def test_resizing_and_cropping_keep_names(module, name, sizes, dtype):
     assert getattr(module, name)((8, 8))(image).names == image.names
 
 
-def test_the_recipes():
-    assert run_python(snippets.__file__, ROOT / "docs" / "recipes.rst") == "0 failures\n"
+def test_the_recipes(tmp_path):
+    # The indexes go to a cache of their own, while the tokenizer stays in the user's.
+    caches = {"XDG_CACHE_HOME": str(tmp_path), "HF_HOME": HF_HOME}
+    output = run_python(snippets.__file__, ROOT / "docs" / "recipes.rst", cwd=tmp_path, **caches)
+    assert output == "0 failures\n"
