@@ -26,7 +26,7 @@ def tar_members(stream: BinaryIO) -> Iterator[Member]:
     """Yield each file that is a part of a sample, in the tar's order."""
     has_files = has_samples = False
     with tarfile.open(fileobj=stream, mode="r|", bufsize=_BUFFER_BYTES, encoding="utf-8") as tar:
-        for info in iter(tar.next, None):
+        for info in tar:
             has_files |= info.isfile()
             name = _NAME.fullmatch(info.name)
             if name is None or info.isdir() or _METADATA.match(info.name):
