@@ -128,6 +128,7 @@ def digest_of(source, monkeypatch, helper=18, late=19):
 def test_any_change_to_read_is_noticed(monkeypatch):
     digest = functools.partial(digest_of, monkeypatch=monkeypatch)
     assert digest(READ) == digest(f"# A comment.\n{READ}")
+    assert digest(READ) == digest(f"{READ}by = f = 'a global that is named like an attribute'")
     changed = [READ.replace(str(n), "0") for n in range(10, 18)]
     changed += [READ.replace('"d"', '"e"'), READ.replace("x+", "y+")]
     digests = [*map(digest, [READ, *changed]), digest(READ, helper=0), digest(READ, late=0)]

@@ -23,11 +23,11 @@ from pathlib import Path
 import torch
 
 _ATOMS = (type(None), bool, int, float, complex, str)
-# Attributes that Python gives a class, which change with its place in the file or with its use.
+# Attributes that a class is given, which change with its line, its address or its use.
 _INCIDENTAL = {
     *("__annotate_func__", "__annotations__", "__annotations_cache__", "__dataclass_fields__"),
     *("__dict__", "__doc__", "__firstlineno__", "__module__", "__slotnames__", "__weakref__"),
-    "_abc_impl",
+    *("_abc_impl", "__pydantic_core_schema__", "__pydantic_serializer__", "__pydantic_validator__"),
 }
 _SCRIPT = ("__main__", "__mp_main__")  # A spawned process has the second name for the script.
 
@@ -100,11 +100,13 @@ class _Digester:
         return type(value), inspect.getattr_static(value, "__wrapped__", None), _saved(value)
 
     def _of_function(self, function: types.FunctionType) -> Iterator[object]:
-        yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
-        names, used = sorted(set(_names_in(function.__code__))), _closure_of(function)
-        used += [function.__globals__[name] for name in names if name in function.__globals__]
+        code, scope = function.__code__, function.__globals__
+        yield from (code, function.__defaults__, function.__kwdefaults__)
         # A module that the function itself imports may not be loaded yet, so its text counts.
-        yield from (_source_of(name) for name in _imports_in(function.__code__))
+        yield from map(_source_of, _names_in(code, "IMPORT_NAME"))
+        named = [name for name in _names_in(code, "LOAD_GLOBAL", "LOAD_NAME") if name != "__name__"]
+        used = _closure_of(function) + [scope[name] for name in named if name in scope]
+        names = _names_in(code, "LOAD_ATTR", "LOAD_METHOD")
         modules = set()
         for value in used:  # The list grows by what the code names in the user's modules.
             yield value
@@ -139,20 +141,13 @@ def _closure_of(function: types.FunctionType) -> list[object]:
     return held
 
 
-def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
+def _names_in(code: types.CodeType, *operations: str) -> list[str]:
+    """The names that these operations take, in the code and in the functions that it defines."""
+    names = {step.argval for step in dis.get_instructions(code) if step.opname in operations}
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _codes_in(constant)
-
-
-def _names_in(code: types.CodeType) -> list[str]:
-    return [name for each in _codes_in(code) for name in each.co_names if name != "__name__"]
-
-
-def _imports_in(code: types.CodeType) -> list[str]:
-    steps = (step for each in _codes_in(code) for step in dis.get_instructions(each))
-    return [step.argval for step in steps if step.opname == "IMPORT_NAME"]
+            names.update(_names_in(constant, *operations))
+    return sorted(names)
 
 
 def _source_of(module: str) -> bytes | None:
