@@ -75,9 +75,12 @@ def test_the_command_that_indexes(tmp_path):
 @pytest.mark.slow
 def test_the_benchmark_command_in_brief(tmp_path):
     (command,) = snippets.blocks(DOCS / "performance.rst", "sh")
-    brief = "loader everyday padding device --workloads tokens padded --rounds 1 --seconds 0"
+    brief = (
+        "loader everyday padding records device --workloads tokens padded --rounds 1 --seconds 0"
+    )
     brief += f" --chart {tmp_path}/c.png"
     output = start_shell(f"{command} {brief}").communicate()[0]
     assert "Batches a second, over stock's" in output
+    assert "JPEGs decoded" in output
     assert "Onto the device" in output or "a second onto" in output
     assert (tmp_path / "c.png").stat().st_size > 0
