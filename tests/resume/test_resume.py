@@ -179,7 +179,7 @@ class Resumer(RuleBasedStateMachine):
 
     @rule(workers=st.integers(0, 2), noise=st.integers(1, 9))
     def resume(self, workers, noise):
-        state = through_a_file(self.loader.state_dict())
+        state, had_workers = through_a_file(self.loader.state_dict()), self.loader.num_workers
         # Stock's own draws depend on whether workers persist, and so on whether there are any.
         if "stream" in self.setup or (self.persistent and bool(workers) != bool(self.workers)):
             workers = self.workers
@@ -187,7 +187,9 @@ class Resumer(RuleBasedStateMachine):
         seed_all(noise)  # As in a new process.
         self.loader = self.make(workers)
         self.loader.load_state_dict(state)
-        assert through_a_file(self.loader.state_dict()) == state
+        again = through_a_file(self.loader.state_dict())
+        # A state has a position for each worker's copy of the dataset.
+        assert again == state or workers != had_workers
 
     def teardown(self):
         if self.loader is not None:
