@@ -11,7 +11,7 @@ import contextlib
 import random
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,16 +74,30 @@ def _seed(transform: Any, seed: int) -> None:
 
 
 @contextlib.contextmanager
-def _restoring(transforms: Iterable[object]) -> Iterator[None]:
-    scopes = list(map(vars, transforms))
-    saved = [{name: scope[name] for name in _GENERATORS if name in scope} for scope in scopes]
+def _restoring(transforms: Iterable[object]) -> Iterator[Callable[[], None]]:
+    """Put back each attribute that seeding sets, since a transform may keep its generators under
+    any name. Call the yielded function once the seeding is done, and later changes are kept."""
+    scopes = [(vars(transform), dict(vars(transform))) for transform in transforms]
+    seeded: list[tuple[dict[str, Any], dict[str, Any], str]] = []
+
+    def note_changes() -> None:
+        seeded[:] = [
+            (scope, before, name)
+            for scope, before in scopes
+            for name, value in scope.items()
+            if name not in before or before[name] is not value
+        ]
+
     try:
-        yield
+        yield note_changes
     finally:
-        for scope, generators in zip(scopes, saved, strict=True):
-            if "R" not in generators:
-                scope.pop("R", None)
-            scope.update(generators)
+        if not seeded:
+            note_changes()
+        for scope, before, name in seeded:
+            if name in before:
+                scope[name] = before[name]
+            else:
+                scope.pop(name, None)
 
 
 class _Plan:
@@ -133,10 +147,11 @@ class TransformSeeder:
         plans = [self._plan("functions", self._functions)]
         for path, part in _parts_read("dataset", self._dataset, indices):
             plans.append(self._plan(path, with_members(path, part)))
-        with _restoring(transform for plan in plans for transform in plan.transforms):
+        with _restoring(each for plan in plans for each in plan.transforms) as note_changes:
             for plan in plans:
                 for name, transform in plan.outermost:
                     _seed(transform, derived(seed, name))
+            note_changes()
             yield
 
     def _plan(self, key: str, roots: Iterable[Found]) -> _Plan:

@@ -3,6 +3,7 @@
 import os
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Or importing it asks the network for a newer one.
+os.environ["ALBUMENTATIONS_OFFLINE"] = "1"  # For AlbumentationsX, which has the same import name.
 
 import albumentations as A
 import numpy as np
@@ -153,6 +154,30 @@ def test_the_parts_of_a_compose_do_not_fire_together():
 def test_the_transform_is_left_as_it_was(make):
     transform, untouched = make(3), make(3)
     epochs(Crops(transform))
+    assert [corner(transform) for _ in range(4)] == [corner(untouched) for _ in range(4)]
+
+
+def kept_as(name):
+    return property(lambda self: vars(self)[name], lambda self, new: vars(self).update({name: new}))
+
+
+class Guarded(A.RandomCrop):
+    """Keeps its generators behind properties, as the transforms of AlbumentationsX do."""
+
+    random_generator, py_random = kept_as("_numpy"), kept_as("_python")
+
+    def __call__(self, **data):
+        self.calls = getattr(self, "calls", 0) + 1
+        return super().__call__(**data)
+
+
+@pytest.mark.skipif(hasattr(A.core, "invocation"), reason="AlbumentationsX needs no stand-in")
+def test_generators_behind_properties_are_put_back_and_other_changes_are_kept():
+    transform, untouched = Guarded(2, 2), Guarded(2, 2)
+    for each in (transform, untouched):
+        each.set_random_seed(3)
+    assert epochs(Crops(transform)) == epochs(Crops(Guarded(2, 2)), num_workers=1)
+    assert transform.calls == 16
     assert [corner(transform) for _ in range(4)] == [corner(untouched) for _ in range(4)]
 
 
