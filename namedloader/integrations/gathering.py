@@ -55,8 +55,10 @@ def _gathered(accelerator: Any, input_data: object, use_gather_object: bool = Fa
 def _rows(accelerator: Any, is_filler: bool, tensor: torch.Tensor) -> torch.Tensor:
     """The rows of all ranks, in the ranks' order."""
     tensor = tensor if tensor.ndim else tensor[None]
-    count = torch.tensor([0 if is_filler else len(tensor)], device=tensor.device)
-    counts = accelerator.gather(count).tolist()
-    padded = accelerator.gather(accelerator.pad_across_processes(tensor, dim=0))
-    size = len(padded) // len(counts)
+    own = torch.tensor([[len(tensor), 0 if is_filler else len(tensor)]], device=tensor.device)
+    lengths, counts = accelerator.gather(own).T.tolist()
+    size = max(lengths)
+    # Accelerate's pad_across_processes would change the dtype of a bool tensor, on some ranks only.
+    filling = tensor.new_zeros((size - len(tensor), *tensor.shape[1:]))
+    padded = accelerator.gather(torch.cat([tensor, filling]))
     return torch.cat([padded[rank * size :][:rows] for rank, rows in enumerate(counts)])

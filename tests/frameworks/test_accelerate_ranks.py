@@ -86,6 +86,8 @@ def gathered(accelerator, loader):
     for batch in loader:
         both = accelerator.gather_for_metrics({"rows": batch, "count": torch.tensor(len(batch))})
         assert both["count"].sum() == len(both["rows"])
+        is_even = accelerator.gather_for_metrics(batch % 2 == 0)
+        assert (is_even.dtype, is_even.tolist()) == (torch.bool, (both["rows"] % 2 == 0).tolist())
         tensors += both["rows"].tolist()
         objects += accelerator.gather_for_metrics(batch.tolist())
     assert tensors == objects
