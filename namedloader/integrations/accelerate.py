@@ -44,7 +44,8 @@ def upgrade(loader: DataLoader[Any], **options: Any) -> Any:
     ``skip_first_batches``. One that cannot be upgraded is returned as it is, with a warning.
 
     :param options: further arguments for :class:`NamedDataLoader`, such as ``max_skipped=``.
-        Accelerate's ``prepare`` drops that, ``seed=``, ``worker_method=`` and ``device=``.
+        Accelerate's ``skip_first_batches`` drops that, ``seed=``, ``worker_method=`` and
+        ``device=``.
     """
     if not is_prepared(loader):
         if not isinstance(loader, DataLoader):
@@ -153,7 +154,7 @@ def skip_first_batches(loader: DataLoader[Any], num_batches: int = 0) -> Any:
     if not isinstance(num_batches, numbers.Integral) or num_batches < 0:
         raise ValueError(f"num_batches is a number of batches, 0 or more, not {num_batches!r}.")
     base = vars(loader).get("base_dataloader", loader)
-    if not refuses_rebuild(base):
+    if not refuses_rebuild(base, *REAPPLIED):
         return upgrade_like(loader, data_loader.skip_first_batches(loader, num_batches))
     wrapper: Any = loader if is_prepared(loader) else data_loader.DataLoaderShard(())
     # The wrapper poses as what it wraps, so copy.copy() would not make one.
@@ -199,16 +200,16 @@ def is_prepared(loader: object) -> bool:
     return any(cls.__module__.startswith("accelerate.") for cls in type(loader).__mro__)
 
 
-def refuses_rebuild(loader: object) -> bool:
+def refuses_rebuild(loader: object, *reapplied: str) -> bool:
     """Whether it is a loader of ours with options that Accelerate would lose."""
-    return isinstance(loader, NamedDataLoader) and bool(lost_in_rebuild(loader))
+    return isinstance(loader, NamedDataLoader) and bool(lost_in_rebuild(loader, *reapplied))
 
 
 def upgrade_like(original: object, rebuilt: DataLoader[Any]) -> Any:
     """Upgrade the stock loader that skipping has made, with the options of the original."""
     before, after = (getattr(each, "base_dataloader", each) for each in (original, rebuilt))
     is_lost = isinstance(before, NamedDataLoader) and not isinstance(after, NamedDataLoader)
-    return upgrade(rebuilt, **{n: getattr(before, n) for n in (*REAPPLIED, "device") if is_lost})
+    return upgrade(rebuilt, **{n: getattr(before, n) for n in REAPPLIED if is_lost})
 
 
 def _adapted(prepared: Any, base: NamedDataLoader[Any]) -> Any:

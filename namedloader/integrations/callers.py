@@ -24,7 +24,7 @@ from ..run.checkpoint import SaveReason, load_state
 from ..run.history import History
 from ..state.position import Resumption
 from .gathering import gather_exactly
-from .rebuilds import lost_in_rebuild
+from .rebuilds import REAPPLIED, lost_in_rebuild
 
 T = TypeVar("T")
 
@@ -216,19 +216,19 @@ def _withheld_state(trainer: Any, loader: object) -> Mapping[str, Any] | None:
 
 def before_rebuild(loader: NamedDataLoader[Any]) -> None:
     """If Accelerate is copying a loader's arguments into a stock one, refuse to lose any."""
-    if lost := lost_in_rebuild(loader):
-        ours = {
-            "prepare_data_loader": "prepare(accelerator, loader)",
-            "skip_first_batches": "skip_first_batches(loader, count)",
-        }
-        for function, call in ours.items():
-            if _locals_within("accelerate.data_loader", function) is not None:
-                raise ValueError(
-                    f"Accelerate would make a stock loader of this one, and lose its "
-                    f"{', '.join(lost)}. Call namedloader.integrations.{call} instead. With "
-                    "a Trainer, list namedloader.integrations.TrainerMixin first among its bases."
-                )
-    elif loader._loader_options.budget is not None:
+    for function, call, reapplied in (
+        ("prepare_data_loader", "prepare(accelerator, loader)", ()),
+        ("skip_first_batches", "skip_first_batches(loader, count)", REAPPLIED),
+    ):
+        lost = lost_in_rebuild(loader, *reapplied)
+        if lost and _locals_within("accelerate.data_loader", function) is not None:
+            raise ValueError(
+                f"Accelerate would make a stock loader of this one, and lose its "
+                f"{', '.join(lost)}. Call namedloader.integrations.{call} instead, and in several "
+                "processes give the loader ranks='auto'. With a Trainer, list "
+                "namedloader.integrations.TrainerMixin first among its bases."
+            )
+    if loader._loader_options.budget is not None:
         preparing = _locals_within("accelerate.accelerator", "prepare_data_loader")
         if preparing is not None:
             evaluating = _locals_within("transformers.trainer", "evaluate", "predict")

@@ -25,6 +25,7 @@ from .accelerate import (
     upgrade_like,
 )
 from .gathering import holds_filler
+from .rebuilds import REAPPLIED
 
 # These would leave samples out of an evaluation, reorder them, or describe the training data.
 _TRAINING_ONLY = ("shuffle", "uneven", "drop_last", "budget", "sampler", "batch_sampler")
@@ -55,7 +56,7 @@ class TrainerMixin:
     def get_resumed_dataloader(
         self, dataloader: Any, num_batches: int, *args: Any, **kw: Any
     ) -> Any:
-        if not refuses_rebuild(getattr(dataloader, "base_dataloader", dataloader)):
+        if not refuses_rebuild(getattr(dataloader, "base_dataloader", dataloader), *REAPPLIED):
             resumed = super().get_resumed_dataloader(dataloader, num_batches, *args, **kw)  # type: ignore[misc]
             return upgrade_like(dataloader, resumed)
         if is_prepared(dataloader) and length_of(dataloader) is None:

@@ -9,7 +9,6 @@ from accelerate import Accelerator
 
 from namedloader import Budget, NamedDataLoader, Pack, unnamed
 from namedloader.integrations import prepare, skip_first_batches
-from namedloader.integrations.rebuilds import REAPPLIED
 from namedloader.plan.loader_options import Options
 from support import Calls
 
@@ -36,6 +35,7 @@ USES = {
     "batch_transform": {"batch_transform": doubled},
     "concurrent_reads": {"concurrent_reads": 2},
     "pack": {"pack": Pack("t", 4), "pad": None},
+    "device": {"device": "cpu"},
     "num_workers": {"num_workers": "auto", "seed": 3},
 }
 
@@ -88,7 +88,7 @@ def test_our_prepare_and_skipping_keep_it(name):
     assert name == "budget" or rest._loader_options[:-1] == original._loader_options[:-1]
 
 
-@pytest.mark.parametrize("name", sorted(set(USES).difference(REAPPLIED)))
+@pytest.mark.parametrize("name", USES)
 def test_accelerate_keeps_it_or_refuses(name):
     accelerator, loader = Accelerator(cpu=True), loader_with(name)
     if name in ("budget", "batch_transform"):
