@@ -118,7 +118,8 @@ def _loader(trainer: TrainerMixin, make: Callable[[], Any], options: dict[str, A
     is_ours = isinstance(getattr(loader, "base_dataloader", loader), NamedDataLoader)
     loader = upgrade(loader, **({} if is_ours else options))
     is_bare = not is_prepared(loader) and isinstance(loader, NamedDataLoader)
-    return prepare(accelerator, loader) if is_bare and loader._loader_plan().divides else loader
+    is_divided = is_bare and loader._loader_plan().ordering.divides
+    return prepare(accelerator, loader) if is_divided else loader
 
 
 def _collation(collator: object) -> dict[str, Any]:
