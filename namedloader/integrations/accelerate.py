@@ -8,17 +8,13 @@ import itertools
 import numbers
 import sys
 import warnings
-import weakref
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
     IterableDataset,
-    RandomSampler,
     default_collate,
     default_convert,
 )
@@ -27,8 +23,8 @@ from .._torch_private import index_sampler
 from ..foreign.inspection import length_of
 from ..foreign.wrappers import layers_of
 from ..loader import NamedDataLoader
-from ..rng.accessors import GLOBALS
-from ..rng.generators import preserving_globals
+from .accelerator_state import drop_waiting_state, include_in_checkpoints
+from .adapter import adapted
 from .gathering import gather_exactly
 from .rebuilds import REAPPLIED, lost_in_rebuild
 
@@ -63,7 +59,7 @@ def upgrade(loader: DataLoader[Any], **options: Any) -> Any:
     upgraded = _upgraded(base, options)
     if upgraded is not base:
         _require_divisible(loader, base, upgraded)
-        _adapted(loader, upgraded)
+        adapted(loader, upgraded)
     return loader
 
 
@@ -95,6 +91,7 @@ def prepare(accelerator: Any, loader: NamedDataLoader[Any]) -> Any:
     """Prepare a loader for Accelerate with all its options, and let ``ranks=`` divide the data.
 
     ``accelerator.gather_for_metrics`` then takes batches of any size, and leaves out filler.
+    ``accelerator.save_state`` and ``load_state`` resume the loader.
     """
     if not issubclass(type(loader), NamedDataLoader):
         raise TypeError(
@@ -116,7 +113,8 @@ def prepare(accelerator: Any, loader: NamedDataLoader[Any]) -> Any:
         raise
     vars(prepared)["_is_accelerate_prepared"] = True
     gather_exactly(accelerator)
-    return _adapted(prepared, loader)
+    include_in_checkpoints(accelerator, prepared)
+    return adapted(prepared, loader)
 
 
 def _require_same_division(prepared: Any, loader: NamedDataLoader[Any]) -> None:
@@ -138,15 +136,6 @@ def _require_same_division(prepared: Any, loader: NamedDataLoader[Any]) -> None:
         )
 
 
-def require_equal_steps(loader: NamedDataLoader[Any], activity: str) -> None:
-    plan = loader._loader_plan()
-    if plan.ordering.uneven == "keep" and plan.ordering.ranks.world_size > 1:
-        raise ValueError(
-            f"with uneven='keep' a rank may take a step that the others do not, and {activity} "
-            "would then wait for ever. Pass uneven='pad' or 'drop'."
-        )
-
-
 def skip_first_batches(loader: DataLoader[Any], num_batches: int = 0) -> Any:
     """Accelerate's function of this name, but the result is upgraded, and keeps every option."""
     from accelerate import data_loader
@@ -154,7 +143,8 @@ def skip_first_batches(loader: DataLoader[Any], num_batches: int = 0) -> Any:
     if not isinstance(num_batches, numbers.Integral) or num_batches < 0:
         raise ValueError(f"num_batches is a number of batches, 0 or more, not {num_batches!r}.")
     base = vars(loader).get("base_dataloader", loader)
-    if not refuses_rebuild(base, *REAPPLIED):
+    drop_waiting_state(base)
+    if not (refuses_rebuild(base, *REAPPLIED) or "_last_looped" in vars(loader)):
         return upgrade_like(loader, data_loader.skip_first_batches(loader, num_batches))
     wrapper: Any = loader if is_prepared(loader) else data_loader.DataLoaderShard(())
     # The wrapper poses as what it wraps, so copy.copy() would not make one.
@@ -175,7 +165,7 @@ def skip_first_batches(loader: DataLoader[Any], num_batches: int = 0) -> Any:
         key = "sampler" if base.batch_sampler is None else "batch_sampler"
         vars(shorter)[key] = data_loader.SkipBatchSampler(whole, first)
         shorter._change_loader_options(whole_order=(whole, first))
-    return _adapted(rest, shorter)
+    return adapted(rest, shorter)
 
 
 def batches_after(prepared: Any, count: int, per_step: int) -> Iterator[object]:
@@ -210,110 +200,6 @@ def upgrade_like(original: object, rebuilt: DataLoader[Any]) -> Any:
     before, after = (getattr(each, "base_dataloader", each) for each in (original, rebuilt))
     is_lost = isinstance(before, NamedDataLoader) and not isinstance(after, NamedDataLoader)
     return upgrade(rebuilt, **{n: getattr(before, n) for n in REAPPLIED if is_lost})
-
-
-def _adapted(prepared: Any, base: NamedDataLoader[Any]) -> Any:
-    vars(prepared)["base_dataloader"] = base
-    _Adapter(prepared).install()
-    return prepared
-
-
-class _Adapter:
-    """Stands in for the methods by which a prepared loader keeps its state and its epoch.
-
-    Accelerate would take a state before every batch, and edit it as if it were torchdata's.
-    """
-
-    def __init__(self, prepared: Any) -> None:
-        # A cycle would keep persistent workers running until the next collection.
-        self._prepared = weakref.ref(prepared)
-        self._base: NamedDataLoader[object] = prepared.base_dataloader
-        self._is_beginning = False
-        self._began_at: int | None = None  # Accelerate's count of epochs at the last `iter()`.
-        self._globals: dict[str, object] = {}
-        self._shuffled: tuple[int, torch.Tensor] | None = None  # An epoch, and its generator state.
-
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_prepared": self._prepared()}
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state, _prepared=weakref.ref(state["_prepared"]))
-
-    @property
-    def prepared(self) -> Any:
-        return self._prepared()
-
-    def install(self) -> None:
-        prepared = self.prepared
-        vars(prepared).update(state_dict=self.state_dict, _update_state_dict=self.note_globals)
-        # The wrapper that only skips a stream's batches counts no epochs, and reads no batch ahead.
-        if "iteration" in vars(prepared):
-            self._base._change_loader_options(is_read_ahead=True)
-            vars(prepared).update(
-                begin=self.begin, set_epoch=self.set_epoch, load_state_dict=self.load_state_dict
-            )
-            if self._base._loader_options.ranks is not None:
-                vars(prepared)["_holds_filler"] = self.holds_filler
-            if prepared.iteration:
-                self._pass_on(prepared.iteration)
-
-    def holds_filler(self) -> bool:
-        require_equal_steps(self._base, "gathering")
-        return self._base._was_filler(batches_ago=0 if self.prepared.end_of_dataloader else 1)
-
-    def note_globals(self) -> None:
-        """Called before each batch is read, which may draw from the global generators."""
-        if not self._base.num_workers and self._base._loader_options.seed is None:
-            self._globals = GLOBALS.peek(GLOBALS)
-
-    def state_dict(self) -> dict[str, Any]:
-        prepared = self.prepared
-        if "iteration" not in vars(prepared):
-            return self._base.state_dict()
-        is_over = prepared.end_of_dataloader
-        with preserving_globals():
-            GLOBALS.write({} if is_over else GLOBALS.changed_since(self._globals))
-            state = self._base._state_at("now" if is_over else "before the last batch")
-        # Accelerate counts an epoch only when the loop comes back after its last batch.
-        is_uncounted = is_over and prepared.iteration == self._began_at
-        return state | {"iteration": prepared.iteration + is_uncounted}
-
-    def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
-        self._base.load_state_dict(state_dict)
-        state = state_dict[0] if isinstance(state_dict, Sequence) else state_dict
-        # Accelerate gives this number to the sampler, which would go back to epoch 0.
-        self.prepared.iteration = state.get("iteration", self.prepared.iteration)
-        self._began_at = None
-
-    def begin(self) -> None:
-        type(self.prepared).begin(self.prepared)
-        self._is_beginning, self._began_at = True, self.prepared.iteration
-
-    def set_epoch(self, epoch: int) -> None:
-        """Each `iter()` calls this too, after `begin`. That number stands still if a loop is left
-        early, so only the program's own is passed on."""
-        is_own, self._is_beginning = not self._is_beginning, False
-        epoch += vars(self.prepared).get("_epochs_skipped", 0) if is_own else 0
-        type(self.prepared).set_epoch(self.prepared, epoch)
-        if is_own:
-            self._pass_on(int(epoch))
-
-    def _pass_on(self, epoch: int) -> None:
-        self._base.set_epoch(epoch)
-        sampler = layers_of(index_sampler(self._base))[-1]
-        generator = vars(self.prepared).get("synchronized_generator")
-        is_seeded = self._base._loader_options.seed is not None and self._base.generator is None
-        if is_seeded and type(sampler) is RandomSampler and generator is not None:
-            self._wind(sampler, generator, epoch)
-
-    def _wind(self, sampler: RandomSampler, generator: torch.Generator, epoch: int) -> None:
-        """In several processes, Accelerate shuffles every epoch from one generator of its own."""
-        if self._shuffled is None or self._shuffled[0] > epoch:
-            self._shuffled = 0, generator.manual_seed(generator.initial_seed()).get_state()
-        generator.set_state(self._shuffled[1])
-        for _ in range(self._shuffled[0], epoch):
-            deque(sampler, maxlen=0)
-        self._shuffled = epoch, generator.get_state()
 
 
 def _warn_of(reason: str) -> None:

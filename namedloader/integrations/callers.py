@@ -23,6 +23,7 @@ from ..plan.loader_plan import Plan
 from ..run.checkpoint import SaveReason, load_state
 from ..run.history import History
 from ..state.position import Resumption
+from .accelerator_state import drop_waiting_state
 from .gathering import gather_exactly
 from .rebuilds import REAPPLIED, lost_in_rebuild
 
@@ -228,6 +229,8 @@ def before_rebuild(loader: NamedDataLoader[Any]) -> None:
                 "processes give the loader ranks='auto'. With a Trainer, list "
                 "namedloader.integrations.TrainerMixin first among its bases."
             )
+    if _locals_within("accelerate.data_loader", "skip_first_batches") is not None:
+        drop_waiting_state(loader)
     if loader._loader_options.budget is not None:
         preparing = _locals_within("accelerate.accelerator", "prepare_data_loader")
         if preparing is not None:

@@ -19,11 +19,11 @@ from .accelerate import (
     is_prepared,
     prepare,
     refuses_rebuild,
-    require_equal_steps,
     skip_first_batches,
     upgrade,
     upgrade_like,
 )
+from .adapter import require_equal_steps
 from .gathering import holds_filler
 from .rebuilds import REAPPLIED
 

@@ -2,13 +2,16 @@
 
 import copy
 import itertools
+import sys
 import time
 import weakref
+from pathlib import Path
 
 import accelerate
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
+from accelerate_checkpoints import check_checkpoints, check_one_process_after_two
 from noise import Stream, noisy
 from packaging.version import Version
 from torch.utils.data import DataLoader
@@ -112,8 +115,13 @@ def test_resuming():
     check_resuming()
 
 
-def test_two_processes():
-    assert run_python(*torchrun(), __file__).count(str(list(range(1, 17)))) == 2
+def test_save_state_and_load_state(tmp_path):
+    check_checkpoints(tmp_path)
+
+
+def test_two_processes(tmp_path):
+    assert run_python(*torchrun(), __file__, tmp_path).count(str(list(range(1, 17)))) == 2
+    check_one_process_after_two(tmp_path)
 
 
 def test_a_loop_that_is_left_early_still_moves_on():
@@ -204,5 +212,6 @@ def test_an_accelerate_that_has_changed():
 if __name__ == "__main__":
     check_accelerate()
     check_resuming()
+    check_checkpoints(Path(sys.argv[1]))
     print(train())
     torch.distributed.destroy_process_group()

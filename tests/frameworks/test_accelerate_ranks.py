@@ -6,6 +6,7 @@ import accelerate
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate.utils import gather_object
 from packaging.version import Version
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
@@ -67,7 +68,7 @@ def check_division_and_skipping():
         later.load_state_dict(loader.state_dict())
         assert values(later) == epochs[2][2:]
 
-        for source, count in itertools.product((loader, bare), (2, len(plain), 99)):
+        for source, count in itertools.product((loader, bare), (2, len(plain) - 1, len(plain), 99)):
             rest = skip_first_batches(skip_first_batches(source, 1), count - 1)
             rest.set_epoch(1)
             assert len(rest) == len(epochs[1][count:])
@@ -103,6 +104,9 @@ def check_gathering():
 
     for length in (1, 7, 9):
         assert seen(range(length), 2) == list(range(length))
+    # Training sees no copies either, and needs no gather_for_metrics for that.
+    loader = prepare(accelerator, NamedDataLoader(range(17), 2, shuffle=True, ranks="auto"))
+    assert sorted(gather_object(torch.cat(list(loader)).tolist())) == list(range(17))
     assert sorted(seen(range(21), budget=budget)) == list(range(21))
     assert sorted(seen(Halves(accelerator), 2)) == list(range(9))
     with warned():
@@ -144,7 +148,7 @@ def check_refusals():
         with pytest.raises(ValueError, match="would read all the data"):
             prepare(accelerator, NamedDataLoader(range(8)))
         uneven = prepare(accelerator, NamedDataLoader(range(7), ranks="auto", uneven="keep"))
-        with pytest.raises(ValueError, match="uneven='pad' or 'drop'"):
+        with pytest.raises(ValueError, match="uneven='split' or 'drop'"):
             gathered(accelerator, uneven)
         uneven.end()
         dispatched = accelerator_with(dispatch_batches=True).prepare(DataLoader(range(8), 2))

@@ -104,7 +104,7 @@ def check_training(folder):
     everyone = trainer_of(folder).accelerator.gather(torch.tensor(seen).flatten())
     assert sorted(everyone.long().tolist()) == list(range(24))
     if args.world_size > 1:
-        with pytest.raises(ValueError, match="uneven='pad' or 'drop'"):
+        with pytest.raises(ValueError, match="uneven='split' or 'drop'"):
             trained(folder / "later", rows, {"uneven": "keep"})
 
 
