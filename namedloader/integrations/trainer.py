@@ -26,12 +26,13 @@ from .accelerate import (
 from .adapter import require_equal_steps
 from .gathering import holds_filler
 from .rebuilds import REAPPLIED
+from .trainer_resume import ResumingTrainer
 
 # These would leave samples out of an evaluation, reorder them, or describe the training data.
 _TRAINING_ONLY = ("shuffle", "uneven", "drop_last", "budget", "sampler", "batch_sampler")
 
 
-class TrainerMixin:
+class TrainerMixin(ResumingTrainer):
     """Upgrades each loader of a Hugging Face ``Trainer``, or of a subclass. List it first:
     ``class FastTrainer(TrainerMixin, Trainer)``."""
 
@@ -41,7 +42,6 @@ class TrainerMixin:
     eval_loader_options: Mapping[str, Any] = {}
 
     accelerator: Any
-    args: Any
     data_collator: Any
     gather_function: Callable[[Any], Any]
     __loss_rows: int | None = None  # Of the batch whose loss is the next thing to be gathered.
@@ -56,13 +56,18 @@ class TrainerMixin:
     def get_resumed_dataloader(
         self, dataloader: Any, num_batches: int, *args: Any, **kw: Any
     ) -> Any:
-        if not refuses_rebuild(getattr(dataloader, "base_dataloader", dataloader), *REAPPLIED):
+        if self._loaded_place is not None:
+            return dataloader
+        base = getattr(dataloader, "base_dataloader", dataloader)
+        if not refuses_rebuild(base, *REAPPLIED):
             resumed = super().get_resumed_dataloader(dataloader, num_batches, *args, **kw)  # type: ignore[misc]
-            return upgrade_like(dataloader, resumed)
-        if is_prepared(dataloader) and length_of(dataloader) is None:
+            self._epoch_loader = upgrade_like(dataloader, resumed)
+        elif is_prepared(dataloader) and length_of(dataloader) is None:
             # Without a length, the Trainer takes all its steps so far for those of epoch 0.
             return batches_after(dataloader, num_batches, self.args.gradient_accumulation_steps)
-        return skip_first_batches(dataloader, num_batches)
+        else:
+            self._epoch_loader = skip_first_batches(dataloader, num_batches)
+        return self._epoch_loader
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         make = functools.partial(super().get_eval_dataloader, *args, **kwargs)  # type: ignore[misc]

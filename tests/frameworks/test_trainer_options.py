@@ -3,14 +3,18 @@
 test_two_ranks.py runs these in two processes.
 """
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
 import transformers
+from accelerate.utils import gather_object
 from torch.utils.data import IterableDataset
 
 from namedloader import Budget, NamedDataLoader
 from namedloader.integrations import TrainerMixin
+from namedloader.ranks import global_ranks
 from support import Calls, warned
 
 SIZES = [1 + i % 7 for i in range(21)]
@@ -78,7 +82,77 @@ def trainer_of(folder, cls=Fast, dataset=None, steps=8, **attributes):
 def trained(folder, dataset, options, start=None, steps=8):
     trainer = trainer_of(folder, dataset=dataset, steps=steps, loader_options=options)
     trainer.train(start and str(start))
+    trainer.accelerator.wait_for_everyone()
     return trainer.model.seen
+
+
+def without_states(checkpoint):
+    """Return a copy that is like the checkpoints of earlier releases."""
+    copy = checkpoint.with_name(f"{checkpoint.name} of rank {global_ranks().rank}")
+    assert list(checkpoint.glob("namedloader*"))
+    return shutil.copytree(checkpoint, copy, ignore=shutil.ignore_patterns("namedloader*"))
+
+
+class Resumable(IterableDataset):
+    def __init__(self):
+        self.at, self.read = 0, []
+
+    def __iter__(self):
+        while self.at < 40:
+            self.read.append(self.at)
+            self.at += 1
+            yield exact(self.at - 1)
+        self.at = 0
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+def for_two_epochs(folder, start=None, accumulates=1, options=(("seed", 5),), **arguments):
+    """Return the samples of all ranks, and the trainer's state."""
+    trainer = trainer_of(folder, dataset=Calls(exact, 35), steps=-1, loader_options=dict(options))
+    vars(trainer.args).update(arguments, num_train_epochs=2)
+    trainer.args.gradient_accumulation_steps = accumulates
+    trainer.train(start and str(start))
+    return sorted(gather_object([x for batch in trainer.model.seen for x in batch])), trainer.state
+
+
+def check_other_ranks(folder, name, ranks):
+    """Resume what that many ranks have saved. The order is that of one process on any number."""
+    loader = NamedDataLoader(range(35), 4, shuffle=True, seed=5, ranks=(0, 1))
+    order = [index for _ in range(2) for batch in loader for index in batch.tolist()]
+    epoch = -(-9 // ranks)
+    for step, done, accumulates in ((3, 12 * ranks, 1), (epoch, 35, 1), (epoch + 1, None, 2)):
+        start = folder / name / f"checkpoint-{step}"
+        seen, state = for_two_epochs(folder / "later", start, accumulates)
+        assert seen == sorted(order[done or 35 + 4 * ranks :]), step
+        assert (state.epoch, state.global_step) == (2, state.max_steps), step
+    start = folder / f"{name} without options" / "checkpoint-3"
+    with pytest.raises(ValueError, match=rf"Resume on {ranks}\..*ignore_data_skip=True"):
+        for_two_epochs(folder / "later", start, options={})
+    seen, _ = for_two_epochs(folder / "later", start, options={}, ignore_data_skip=True)
+    assert set(seen) == set(range(35))
+
+
+def save_for_other_ranks(folder, name):
+    assert for_two_epochs(folder / name)[0] == sorted([*range(35)] * 2)  # There are no copies.
+    trained(folder / f"{name} without options", Calls(exact, 35), {}, steps=3)
+
+
+def test_a_stream_with_a_state_is_not_read_again(tmp_path):
+    whole = trained(tmp_path, Resumable(), {}, steps=14)
+    start = tmp_path / "checkpoint-12"
+    assert trained(tmp_path / "later", dataset := Resumable(), {}, start, 14) == whole[12:]
+    assert dataset.read == list(range(8, 20))  # Accelerate reads one batch ahead.
+
+
+def test_a_state_that_does_not_fit(tmp_path):
+    trained(tmp_path, Calls(exact, 21), {"seed": 5}, steps=2)
+    with pytest.raises(ValueError, match=r"dataset length is 21.*ignore_data_skip=True"):
+        trained(tmp_path / "later", Calls(exact, 22), {"seed": 5}, tmp_path / "checkpoint-2")
 
 
 def check_training(folder):
@@ -98,6 +172,14 @@ def check_training(folder):
         step = 2 if dataset is share else 7
         start = folder / name / f"checkpoint-{step}"
         assert trained(folder / "later", dataset, options, start) == plain[step:], name
+        if name in ("ranks", "stream"):
+            start = without_states(start)
+            assert trained(folder / "later", dataset, options, start) == plain[step:], name
+            # The checkpoints of a run that has skipped its first batches hold a state again.
+            start = without_states(folder / name / "checkpoint-1")
+            assert trained(folder / "again", dataset, options, start, steps=3) == plain[1:3], name
+            start = folder / "again" / "checkpoint-2"
+            assert trained(folder / "later", dataset, options, start) == plain[2:], name
 
     # Accelerate still divides a stream that nothing else does.
     seen = trained(folder / "later", Stream(), {"seed": 5}, steps=6 // args.world_size)
@@ -124,6 +206,7 @@ def check_evaluation(folder):
 
     for trainer in (
         trainer_of(folder, loader_options={"ranks": "auto", "shuffle": True, "uneven": "drop"}),
+        trainer_of(folder, loader_options={"seed": 0}),
         trainer_of(folder, eval_loader_options={"budget": budget}),
         trainer_of(folder, mixed(True)),
         trainer_of(folder, mixed(True, ranks="auto")),
