@@ -25,11 +25,16 @@ from ..run.history import History
 from ..state.position import Resumption
 from .accelerator_state import drop_waiting_state
 from .gathering import gather_exactly
+from .misfits import load_unless_replaced
 from .rebuilds import REAPPLIED, lost_in_rebuild
 
 T = TypeVar("T")
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_AFRESH = (
+    "To resume without the loader's state, delete "
+    "checkpoint['loops']['fit_loop']['state_dict']['combined_loader'] in on_load_checkpoint."
+)
 
 # Where a loader was resumed, and how many batches its Trainer had begun by then.
 _resumed = weakref.WeakKeyDictionary[History, tuple[Resumption, int]]()
@@ -129,9 +134,10 @@ def _follow_lightning(loader: object, plan: Plan, history: History) -> None:
             history.load(earlier)
         elif setting_up and (state := _withheld_state(trainer, loader)) is not None:
             try:
-                load_state(state, plan, history)
-            except ValueError as error:  # Between epochs, Lightning lets a program change loaders.
-                history.warn_once("unfit state", f"the loader starts afresh, since {error}")
+                load_unless_replaced(lambda given: load_state(given, plan, history), state, _AFRESH)
+            except ValueError:
+                trainer.fit_loop._data_fetcher = None  # Its teardown would fail, and hide this.
+                raise
     if (resumption := history.resumption()) is not None:
         _resumed[history] = resumption, begun
         if setting_up and plan.ordering.divides:

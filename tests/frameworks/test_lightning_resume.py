@@ -191,6 +191,38 @@ def test_another_loader_may_follow_the_end_of_an_epoch(tmp_path):
     assert sorted(later.seen) == sorted([*range(40)] * 2)
 
 
+class Endless(IterableDataset):
+    """Each epoch goes on from where the last one was left."""
+
+    at = 0
+
+    def __iter__(self):
+        while True:
+            self.at += 1
+            yield torch.tensor([self.at])
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+def test_a_stream_that_would_repeat_its_samples_is_refused(tmp_path):
+    class Forgetting(Recording):
+        def on_load_checkpoint(self, checkpoint):
+            del checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+
+    def run(seed, *args, **options):
+        loader = NamedDataLoader(Endless(), 2, seed=seed)
+        return record(lambda: loader, *args, limit_train_batches=2, **options)
+
+    whole = run(1, callbacks=[ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)])
+    with pytest.raises(ValueError, match=r"its seed is 1.*on_load_checkpoint"):
+        run(2, tmp_path / "step=2.ckpt")
+    assert run(2, tmp_path / "step=2.ckpt", module=Forgetting) == whole[:4]
+
+
 def test_a_run_that_is_killed(tmp_path):
     command = [sys.executable, __file__, tmp_path / "killed"]
     assert subprocess.run(command, env=environment(), capture_output=True).returncode == -9
