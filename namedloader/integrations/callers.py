@@ -52,6 +52,7 @@ def before_iter(loader: NamedDataLoader[Any], plan: Plan, history: History) -> N
     """Mute the warnings that a framework makes false, and refuse what it would get wrong."""
     _mute_false_alarms(history)
     _require_true_indices(plan)
+    _average_exactly(plan)
     _follow_lightning(loader, plan, history)
     if loader._loader_options.is_read_ahead:
         # Accelerate has prepared it, and means the ranks that it does not divide to read alike.
@@ -167,6 +168,21 @@ def _mute_false_alarms(history: History) -> None:
         history.mute("same order")
         if (trainer.distributed_sampler_kwargs or {}).get("num_replicas") == 1:
             _mute_alike(history)  # The ranks hold parts of one model.
+
+
+def _average_exactly(plan: Plan) -> None:
+    """Under `sync_dist=True`, Lightning divides by the ranks' mean count of samples, and rounds
+    that down if the counts are integers. The ranks' shares may differ, so we count in floats."""
+    if plan.ordering.divides and plan.ordering.ranks.world_size > 1:
+        trainer = _trainer_within("evaluation_loop", "run") or _trainer_within(
+            "fit_loop", "run", "setup_data"
+        )
+        if trainer is not None and (results := trainer._results) is not None:
+            vars(results)["_extract_batch_size"] = functools.partial(_rows_as_float, results)
+
+
+def _rows_as_float(results: Any, *args: Any) -> float:
+    return float(type(results)._extract_batch_size(results, *args))
 
 
 def _require_true_indices(plan: Plan) -> None:
