@@ -24,6 +24,7 @@ from ..run.checkpoint import SaveReason, load_state
 from ..run.history import History
 from ..state.position import Resumption
 from .accelerator_state import drop_waiting_state
+from .collected_states import with_all_ranks
 from .gathering import gather_exactly
 from .misfits import load_unless_replaced
 from .rebuilds import REAPPLIED, lost_in_rebuild
@@ -84,15 +85,18 @@ def original_of(loader: T) -> T | None:
 
 
 def state_for_caller(loader: NamedDataLoader[Any]) -> dict[str, Any]:
-    return loader._state_at(_save_reason())
-
-
-def _save_reason() -> SaveReason:
-    """The position that a Trainer means, if one is asking for the state. It counts batches itself,
-    and does not ask past the last one."""
     trainer = _trainer_within("fit_loop", "on_save_checkpoint")
     if trainer is None:
-        return "now"
+        return loader._state_at("now")
+    loop, reason = trainer.fit_loop, _save_reason(trainer)
+    name = str([each is loader for each in loop._combined_loader.flattened])
+    moment = reason, trainer.current_epoch, loop.epoch_loop.batch_progress.total.ready
+    return with_all_ranks(loader._state_at(reason), name, moment)
+
+
+def _save_reason(trainer: Any) -> SaveReason:
+    """The position that a Trainer means. It counts batches itself, and does not ask past the last
+    one."""
     if trainer.is_last_batch:
         return "after the epoch"
     epochs = trainer.fit_loop.epoch_progress.current

@@ -107,11 +107,12 @@ def check_lightning(folder, devices):
 
 
 def after_two_ranks(folder):
-    """Rank 0's checkpoint, after two steps of two ranks, resumes in one process."""
+    """The checkpoint, after two steps of two ranks, resumes in one process."""
     shards = datasets(folder)["shards"]
     before = [values(loader_of(shards, ranks=(rank, 2), uneven="keep"))[:2] for rank in range(2)]
-    with pytest.warns(UserWarning, match="lacks this rank's lanes"):
+    with warned() as texts:
         rest = fit(1, loader_of(shards), None, folder / "shards" / "step=2.ckpt", max_epochs=1)
+    assert not [text for text in texts if "lacks" in text], texts
     assert elements(before[0] + before[1] + rest) == ELEMENTS
 
 
@@ -192,7 +193,8 @@ def check_all(folder, devices):
         check_lightning(folder, devices)
         check_accelerate(folder)
         check_trainer(folder)
-    assert not [text for text in texts if "the same" in text or "whole corpus" in text], texts
+    for words in ("the same", "whole corpus", "lacks"):
+        assert not [text for text in texts if words in text], texts
 
 
 def test_one_process(tmp_path):
