@@ -111,9 +111,8 @@ def test_mixing_as_a_batch_transform(cls):
     (batch,) = NamedDataLoader(samples, 4, **options)
     assert (batch[0].names, batch[1].shape) == (("batch", "c", "h", "w"), (4, 4))
     assert_same(list(NamedDataLoader(samples, 4, num_workers=1, **options)), [batch])
-    prepared = upgrade(
-        Accelerator(cpu=True).prepare(NamedDataLoader(samples, 4, **options)), seed=0
-    )
+    unseeded = NamedDataLoader(samples, 4, **options | {"seed": None})
+    prepared = upgrade(Accelerator(cpu=True).prepare(unseeded), seed=0)
     assert_same(list(prepared), [batch])
 
 
