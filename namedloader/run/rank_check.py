@@ -27,6 +27,7 @@ CHECKED_STEPS = 16
 _ADVICE = {
     "seed": "Give every rank the same seed=. Each batch still gets its own random numbers.",
     "length": "Give every rank the whole dataset, or pass ranks=(0, 1) if each has its own data.",
+    "files": "Give every rank the same files, or pass ranks=(0, 1) if each has its own.",
     "epoch": "Call loader.set_epoch(epoch) on every rank before each epoch.",
     "batch size": "Give every rank the same batch_size.",
     "first batch": "Load the states that the ranks saved at one step, on every rank.",
@@ -55,6 +56,7 @@ class RankCheck:
         return {
             "seed": ordering.order_seed,
             "length": always.get("length", always.get("source_lengths")),
+            "files": list(self._plan.source.file_digests.values()),
             "epoch": position.seeds.epoch,
             "batch size": self._plan.batching.batch_size,
             "first batch": position.order.taken if self._plan.source.is_indexed else None,

@@ -137,6 +137,8 @@ class Schedule:
             "budget": sizing and (sizing.signature or sizing.total),
             "seed": self._ordering.seed,
         }
+        if self._source.file_digests:
+            always["record_files"] = self._source.file_digests
         within: dict[str, object] = {"replicas": int(shares[0]) if shares else 1}
         if self._ordering.is_dealt and self._source.state_holder is not None:
             within["stateful_ranks"] = self._ordering.ranks.world_size

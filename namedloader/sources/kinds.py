@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ..foreign.inspection import Stateful, is_stateful
-from ..foreign.wrappers import behind_subsets, state_holder
+from ..foreign.wrappers import behind_subsets, state_holder, with_members
 from ..ranks import ALONE, Ranks
 from ..state.own_state import own_state
 from ..state.position import SourcePosition, Task
 from .corpus import Corpus
+from .records import Records
 from .rows import is_listed
 from .status import COLLATING, IDLE, READING, SENDING, STARTING, shown
 
@@ -36,6 +37,12 @@ class Source:
     @functools.cached_property
     def state_holder(self) -> Stateful | None:
         return state_holder(self.dataset)
+
+    @functools.cached_property
+    def file_digests(self) -> dict[str, str]:
+        """For each `Records` within the dataset, by the way to it, a digest of its files."""
+        found = with_members("dataset", self.dataset)
+        return {path: each._digest() for path, each in found if isinstance(each, Records)}
 
     @property
     def has_position(self) -> bool:

@@ -19,7 +19,7 @@ from .files.listing import FilesArgument, list_files, relative_paths
 from .formats.extensions import format_of
 from .store.entries import entry_folder
 from .store.indexed_file import IndexedFile, open_records
-from .store.indexer import counts_of
+from .store.indexer import summaries_of
 from .store.storage_forms import UserRecords, built_in_form
 
 
@@ -56,9 +56,10 @@ class Records(Dataset[Any]):
             forms = [UserRecords(read)] * len(listed)
         folder = entry_folder(cache)
         self._files = [IndexedFile(*pair, folder) for pair in zip(listed, forms, strict=True)]
-        counts = counts_of(self._files, folder)
-        self._starts = [0, *itertools.accumulate(counts)]
-        identity = zip(relative_paths(listed), (file.size for file in listed), counts, strict=True)
+        summaries = summaries_of(self._files, folder)
+        self._starts = [0, *itertools.accumulate(each.records for each in summaries)]
+        sizes = (file.size for file in listed)
+        identity = zip(relative_paths(listed), sizes, map(tuple, summaries), strict=True)
         self._identity = hashlib.sha256(ascii(list(identity)).encode()).hexdigest()[:16]
         weakref.finalize(self, open_records.cache_clear)  # A deleted file then frees its space.
 
@@ -97,5 +98,5 @@ class Records(Dataset[Any]):
         return indexed.file.name, number
 
     def _digest(self) -> str:
-        """Changes with the files' names below their common folder, their sizes or their counts."""
+        """Changes with the files' names below their common folder, their sizes and their ends."""
         return f"{self._counted_files()}, {self._identity}"

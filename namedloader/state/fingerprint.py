@@ -25,6 +25,7 @@ _LABELS = {
     "source_names": "list of sources",
     "source_lengths": "length",
     "source_files": "list of files",
+    "record_files": "digest of the files",
 }
 
 

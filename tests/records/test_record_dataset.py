@@ -3,6 +3,7 @@ import os
 import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -11,7 +12,7 @@ import torch
 from record_files import every_format, json_lines, numbered, write
 from torch.utils.data import DataLoader, Subset, random_split
 
-from namedloader import NamedDataLoader, Records
+from namedloader import Mix, NamedDataLoader, Records
 from namedloader.sources.store.indexed_file import MOST_OPEN_FILES
 
 
@@ -107,3 +108,23 @@ def test_open_files_are_bounded_among_threads():
 def test_functions_are_checked(option):
     with pytest.raises(TypeError, match=f"{option}= takes a function"):
         Records("data", **{option: "jsonl"})
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [lambda each: each, lambda each: Subset(each, range(6)), lambda e: Mix({"a": (e, 1)})],
+)
+def test_a_state_notices_that_the_files_have_changed(wrapped):
+    def loader_over(folder, numbers):
+        os.makedirs(folder, exist_ok=True)
+        Path(folder, "a.jsonl").write_text("".join(f"{number}\n" for number in numbers))
+        return NamedDataLoader(wrapped(Records(folder)), 2, shuffle=True, seed=0)
+
+    loader = loader_over("first", range(8))
+    batches = iter(loader)
+    next(batches)
+    state, moved = loader.state_dict(), loader_over("moved", range(8))
+    moved.load_state_dict(state)
+    assert [each.tolist() for each in moved] == [each.tolist() for each in batches]
+    with pytest.raises(ValueError, match=r"digest of the files.*afresh"):
+        loader_over("first", reversed(range(8))).load_state_dict(state)

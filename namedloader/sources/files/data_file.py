@@ -43,6 +43,13 @@ class DataFile(NamedTuple):
             return io.BufferedReader(remote.RangeStream(self.address, self.size), request_bytes)
         return open(self.address, "rb")
 
+    def checksum_of_ends(self) -> int:
+        """Tells apart files of one size, and is the same for a copy on another machine."""
+        with self.open(_SAMPLED_BYTES) as file:
+            first = file.read(_SAMPLED_BYTES)
+            file.seek(max(self.size - _SAMPLED_BYTES, len(first)))
+            return zlib.crc32(first + file.read(_SAMPLED_BYTES))
+
     def has_changed(self) -> bool:
         if self.is_remote:
             return self != remote_file(self.address, remote.info_of(self.address))

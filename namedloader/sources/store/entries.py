@@ -14,7 +14,7 @@ import struct
 import tempfile
 import zlib
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, NamedTuple
 
 import platformdirs
 
@@ -27,8 +27,8 @@ VERSION = 1
 Span = tuple[int, int, int]
 
 _MAGIC = b"NLSTORE\0"
-# The magic, the version, the number of rows and the offset of the rows.
-_HEADER = struct.Struct("<8sQQQ")
+# The magic, the version, the number of rows, their offset, and a checksum of the user's file.
+_HEADER = struct.Struct("<8sQQQQ")
 _ROW = struct.Struct("<QQIQ")  # A span, and the record's line if it has one.
 _BUFFER_BYTES = 1 << 20
 
@@ -55,17 +55,22 @@ def unwritable(folder: str, error: OSError) -> OSError:
     )
 
 
+class Summary(NamedTuple):
+    records: int
+    checksum: int  # Of the two ends of the user's file.
+
+
 class Entry(OpenFile):
     """A whole entry, open for reading. Raises `FileNotFoundError` if there is none."""
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
         header = self.read(0, _HEADER.size).ljust(_HEADER.size)
-        magic, version, count, rows_at = _HEADER.unpack(header)
+        magic, version, count, rows_at, checksum = _HEADER.unpack(header)
         is_whole = self.size() == rows_at + count * _ROW.size
         if (magic, version) != (_MAGIC, VERSION) or not is_whole:
             raise FileNotFoundError(path)
-        self.count: int = count
+        self.summary = Summary(count, checksum)
         self._rows_at: int = rows_at
 
     def row(self, number: int) -> tuple[int, int, int, int]:
@@ -87,7 +92,7 @@ class EntryWriter:
 
 
 @contextlib.contextmanager
-def writing(path: str) -> Iterator[EntryWriter]:
+def writing(path: str, checksum: int) -> Iterator[EntryWriter]:
     """Write an entry, or nothing if the block raises. The caller holds its lock."""
     partial = f"{path}.part"
     _remove(partial)  # A killed writer may have left it.
@@ -102,7 +107,7 @@ def writing(path: str) -> Iterator[EntryWriter]:
             rows.seek(0)
             shutil.copyfileobj(rows, data)
             data.seek(0)
-            data.write(_HEADER.pack(_MAGIC, VERSION, count, rows_at))
+            data.write(_HEADER.pack(_MAGIC, VERSION, count, rows_at, checksum))
             data.flush()
             os.fsync(data.fileno())
         os.replace(partial, path)

@@ -16,7 +16,7 @@ import zlib
 from ..files import remote
 from ..files.data_file import DataFile
 from ..files.descriptors import OpenFile
-from .entries import VERSION, Entry
+from .entries import VERSION, Entry, Summary
 from .storage_forms import StorageForm
 
 # For all datasets of a process together. Each file takes up to two descriptors.
@@ -29,10 +29,10 @@ class IndexedFile:
         origin = ascii((VERSION, file.location, file.size, file.version, form.identity(file)))
         self.entry_path = folder + os.sep + hashlib.sha256(origin.encode()).hexdigest()[:32]
 
-    def count(self) -> int | None:
-        """The number of records, or None if the cache has no entry for the file as it is."""
+    def summary(self) -> Summary | None:
+        """Return None if the cache has no entry for the file as it is."""
         try:
-            return Entry(self.entry_path).count
+            return Entry(self.entry_path).summary
         except FileNotFoundError:
             return None
 

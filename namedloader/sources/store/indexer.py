@@ -24,7 +24,7 @@ from ...cpus import usable_cpus
 from ...errors import add_note
 from ...foreign.saved_attributes import undisturbed
 from ..formats.problems import BadFile
-from .entries import unwritable, writing
+from .entries import Summary, unwritable, writing
 from .indexed_file import IndexedFile
 from .storage_forms import StorageForm, UserRecords
 
@@ -33,10 +33,10 @@ _SAMPLED_FILES = 3
 _NO_ROOM = "Pass a folder with more room as cache=, or stream the files with Shards."
 
 
-def counts_of(files: list[IndexedFile], folder: str) -> list[int]:
-    """Each file's number of records. Index the files that need it."""
-    counts = {file: count for file in files if (count := file.count()) is not None}
-    if missing := [file for file in files if file not in counts]:
+def summaries_of(files: list[IndexedFile], folder: str) -> list[Summary]:
+    """Return each file's summary. Index the files that need it."""
+    summaries = {file: summary for file in files if (summary := file.summary()) is not None}
+    if missing := [file for file in files if file not in summaries]:
         _check_room(missing, folder)
         total = sum(each.file.size for each in missing)
         with (
@@ -44,30 +44,30 @@ def counts_of(files: list[IndexedFile], folder: str) -> list[int]:
             _helpers(missing),
             tqdm(desc="indexing", total=total, unit="B", unit_scale=True, delay=2) as bar,
         ):
-            for file, count in _as_indexed(missing):
-                counts[file] = count
+            for file, summary in _as_indexed(missing):
+                summaries[file] = summary
                 bar.update(file.file.size)
-    return [counts[file] for file in files]
+    return [summaries[file] for file in files]
 
 
-def _as_indexed(files: list[IndexedFile]) -> Iterator[tuple[IndexedFile, int]]:
+def _as_indexed(files: list[IndexedFile]) -> Iterator[tuple[IndexedFile, Summary]]:
     untried, locked = files[::-1], list[IndexedFile]()
     while untried or locked:
         # Looking at the locked files again each time soon finds one whose writer has failed.
         candidates, locked = [*locked, untried.pop()] if untried else locked, []
         for file in candidates:
-            if (count := _try_to_index(file)) is None:
+            if (summary := _try_to_index(file)) is None:
                 locked.append(file)
             else:
-                yield file, count
+                yield file, summary
         if locked and not untried:
             time.sleep(_POLL_SECONDS)
 
 
-def _try_to_index(indexed: IndexedFile) -> int | None:
-    """Return the file's number of records, or None if another process is writing its entry."""
-    if (count := indexed.count()) is not None:
-        return count
+def _try_to_index(indexed: IndexedFile) -> Summary | None:
+    """Return the file's summary, or None if another process is writing its entry."""
+    if (summary := indexed.summary()) is not None:
+        return summary
     lock = filelock.FileLock(f"{indexed.entry_path}.lock", timeout=0)
     try:
         lock.acquire()
@@ -76,16 +76,16 @@ def _try_to_index(indexed: IndexedFile) -> int | None:
     except OSError as error:
         raise unwritable(os.path.dirname(indexed.entry_path), error) from error
     try:
-        if indexed.count() is None:
+        if indexed.summary() is None:
             _write(indexed)
-        return indexed.count()
+        return indexed.summary()
     finally:
         lock.release()
 
 
 def _write(indexed: IndexedFile) -> None:
     file = indexed.file
-    with _naming(indexed), writing(indexed.entry_path) as entry:
+    with _naming(indexed), writing(indexed.entry_path, file.checksum_of_ends()) as entry:
         if not file.size and not indexed.form.may_be_empty:
             raise EOFError("it has no bytes")
         indexed.form.write(file, entry)
