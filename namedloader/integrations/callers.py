@@ -123,7 +123,9 @@ def _follow_lightning(loader: object, plan: Plan, history: History) -> None:
     setting_up = _trainer_within("fit_loop", "setup_data")
     trainer = setting_up or _trainer_within("training_epoch_loop", "on_run_start")
     combined = None if trainer is None else trainer.fit_loop._combined_loader
-    if combined is None or not any(each is loader for each in combined.flattened):
+    is_fitted = combined is not None and any(each is loader for each in combined.flattened)
+    history.frees_peeks = not is_fitted  # With limit_train_batches=1, an epoch is one batch.
+    if not is_fitted:
         return
     if setting_up and _trainer_within("fit_loop", "run") is None:
         # estimated_stepping_batches starts the loaders before any checkpoint has been loaded.

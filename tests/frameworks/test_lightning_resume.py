@@ -241,3 +241,11 @@ def test_predicting_with_a_budget():
 
 if __name__ == "__main__":
     fit("shuffled", Path(sys.argv[1]), dies_at=6)
+
+
+def test_an_epoch_of_one_batch_is_not_taken_for_a_peek(tmp_path):
+    loader, expected = loader_of("shuffled"), []
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        expected += next(iter(loader))[:, 0].long().tolist()
+    assert fit("shuffled", tmp_path, limit_train_batches=1).seen == expected
