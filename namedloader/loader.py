@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import numbers
+import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.context import BaseContext
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol, SupportsIndex, TypeVar
 
 import torch
 from torch.utils.data import Dataset
@@ -32,6 +33,7 @@ from .run.remake import remade_batch
 from .run.stats import Stats
 from .run.tuning import Tuner, first_count
 from .schedule.ordering import Schedule
+from .sources.locations import Location, location_of
 from .state.position import SourcePosition
 
 T = TypeVar("T")
@@ -255,6 +257,12 @@ class NamedDataLoader(Planned[T]):
         """Make this rank's batch of that step again, without disturbing a loop. Needs ``seed=``."""
         step, epoch = _count("batch_at", "step", step), _count("batch_at", "epoch", epoch)
         return remade_batch(self._loader_plan_with_devices(), step, epoch)
+
+    def locate(self, index: SupportsIndex) -> Location:
+        """Return the ``source``, ``file`` and ``record`` that a value of ``index=`` stands for."""
+        if (number := operator.index(index)) < 0:
+            raise IndexError(f"the index {number} has no location. An index of -1 marks filler.")
+        return location_of(self.dataset, number)
 
     def stats(self) -> Stats:
         """Return where the time of the present or last epoch went, and what was skipped."""
