@@ -102,7 +102,7 @@ class LaneSchedule(TurnSchedule):
         windows = [each.shuffle_window for each in corpus.sources if isinstance(each, Files)]
         within |= {
             "shuffle": self._source.shuffles,
-            "until": corpus.until,
+            "until": corpus.ending.until,
             "shuffle_windows": windows,
         }
         always = {"kind": "corpus"} | self._described(True) | always

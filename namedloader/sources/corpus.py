@@ -6,8 +6,10 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
+from ..collate.extra_fields import with_field
 from ..rng.generators import derived
 from ..state.lane_position import LanePlan
+from ..tensor.containers import Kind, kind_of
 from .division import WHOLE, Numbers, cuts_of, lanes_for, shuffled
 
 Until = Literal["first", "all", "never"]
@@ -49,14 +51,63 @@ class SampleId(int):
         return self.text
 
 
+class Ending(NamedTuple):
+    """When a Mix ends. A part is the number of a source, or the ending of a Mix within this one."""
+
+    until: Until
+    parts: tuple[int | Ending, ...]
+
+    def is_reached(self, is_through: Sequence[bool | None]) -> bool | None:
+        """None stands for a source, or a whole Mix, that has no weight and so does not count."""
+        found = (
+            is_through[p] if isinstance(p, int) else p.is_reached(is_through) for p in self.parts
+        )
+        if not (counted := [each for each in found if each is not None]):
+            return None
+        return self.until != "never" and (any if self.until == "first" else all)(counted)
+
+    def renumbered(self, first: int) -> Ending:
+        parts = (p + first if isinstance(p, int) else p.renumbered(first) for p in self.parts)
+        return Ending(self.until, tuple(parts))
+
+    @property
+    def may_repeat(self) -> bool:
+        inner = (part.may_repeat for part in self.parts if isinstance(part, Ending))
+        return self.until != "first" or any(inner)
+
+
 class Corpus(NamedTuple):
     """What there is to read. A source that stands alone has the name ""."""
 
     names: tuple[str, ...]
     sources: tuple[Files | Rows, ...]
     weights: tuple[float, ...] = (1.0,)
-    until: Until = "first"
-    key: str | None = None
+    ending: Ending = Ending("first", (0,))
+    # For each source: the fields that `Mix(key=)` adds to its samples, as keys and values.
+    labels: tuple[tuple[tuple[str, str], ...], ...] = ((),)
+
+    def has_ended(self, is_through: Iterable[bool], weights: Sequence[float] = ()) -> bool:
+        """Whether the epoch is over once these sources have been through a whole pass."""
+        pairs = zip(is_through, weights or self.weights, strict=True)
+        return bool(self.ending.is_reached([each if weight else None for each, weight in pairs]))
+
+    @property
+    def is_endless(self) -> bool:
+        return not self.has_ended([True] * len(self.sources))
+
+    @property
+    def has_only_rows(self) -> bool:
+        return not any(isinstance(each, Files) for each in self.sources)
+
+    def labelled(self, sample: Any, source: int) -> object:
+        """Add the fields that `Mix(key=)` asks for. A list is one value, not a set of fields."""
+        for key, name in self.labels[source] if sample is not None else ():
+            kind = kind_of(sample)
+            if kind is None or kind is Kind.SEQUENCE:
+                sample = (*sample, name) if type(sample) is tuple else (sample, name)
+            else:
+                sample = with_field(sample, kind, key, name, "the Mix's key=")
+        return sample
 
     def lane_count(self, fewest: int) -> int:
         wanted = [

@@ -9,11 +9,9 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ..collate.extra_fields import with_field
 from ..errors import START_AFRESH, add_note
 from ..rng.generators import derived
 from ..state.lane_position import LanePosition, Lanes, ShufflePosition, Stage
-from ..tensor.containers import Kind, kind_of
 from .calls import Calls
 from .corpus import Corpus, Files
 from .division import GOLDEN, RECORD_BITS, WHOLE
@@ -60,12 +58,12 @@ class Lane(Cursor):
         self.held = [self._with_source(found[source][ordinal]) for source, ordinal in tickets]
         totals = list(itertools.accumulate(weights))
         self._bounds = [round(total / totals[-1] * WHOLE) for total in totals]
-        self._weighted = [s for s, weight in zip(self._sources, weights, strict=True) if weight]
+        self._weights = weights
         self.has_ended = self._is_at_end()
 
     def _is_at_end(self) -> bool:
-        until, passes = self._corpus.until, [source.pass_number for source in self._weighted]
-        return until != "never" and (any if until == "first" else all)(passes)
+        is_through = (source.pass_number > 0 for source in self._sources)
+        return self._corpus.has_ended(is_through, self._weights)
 
     def index_of(self, item: Item) -> object:
         return self._ranges[item[1]].index_at(item[2])
@@ -83,7 +81,7 @@ class Lane(Cursor):
             if item is not None:
                 self._taken, empty_passes = self._taken + 1, 0
                 if item[0] is not None or not self.may_skip:
-                    return item if self._corpus.key is None else self._with_source(item)
+                    return self._with_source(item) if self._corpus.labels[at] else item
                 self.reject(index := self.index_of(item), is_none(index))
                 continue
             self.has_ended, empty_passes = self._is_at_end(), empty_passes + 1
@@ -129,14 +127,7 @@ class Lane(Cursor):
         ) from cause
 
     def _with_source(self, item: Item) -> Item:
-        """Add the field that `Mix(key=)` asks for. A list is one value, not a set of fields."""
-        sample, key, name = item[0], self._corpus.key, self._corpus.names[item[1]]
-        if sample is None or key is None:
-            return item
-        kind = kind_of(sample)
-        if kind is None or kind is Kind.SEQUENCE:
-            return (*sample, name) if type(sample) is tuple else (sample, name), *item[1:]
-        return with_field(sample, kind, key, name, "the Mix's key="), *item[1:]
+        return self._corpus.labelled(item[0], item[1]), *item[1:]
 
 
 class CorpusDataset(IterableDataset[Any]):

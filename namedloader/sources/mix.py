@@ -10,18 +10,20 @@ from torch.utils.data import IterableDataset
 
 from ..foreign.inspection import Found, has_method
 from ..foreign.wrappers import Wrapper, set_epoch_of
-from .corpus import Corpus, Files, Rows, Until
+from .corpus import Corpus, Ending, Files, Rows, Until
 from .lane import CorpusDataset, corpus_of
 from .shards import Shards
 
 # A sample's index keeps seven bits for its source.
 _MOST_SOURCES = 2**7
+# At a million samples a second, an epoch of this many takes two weeks.
+_LONGEST_EPOCH = 2**40
 
 
 class Mix(CorpusDataset, Wrapper):
     """A stream that draws each sample from one of several sources.
 
-    :param sources: by name, a :class:`Shards` or a map-style dataset, and its weight.
+    :param sources: by name, a map-style dataset, a :class:`Shards` or another Mix, and its weight.
     :param until: the epoch ends when the ``"first"`` source does, when ``"all"`` have been through
         once, or ``"never"``. With the last two, a source that has ended begins again.
     :param key: the name of an extra field with each sample's source.
@@ -31,7 +33,7 @@ class Mix(CorpusDataset, Wrapper):
 
     def __init__(
         self,
-        sources: Mapping[str, tuple[Shards | Rows, float]],
+        sources: Mapping[str, tuple[Shards | Mix | Rows, float]],
         *,
         until: Until = "first",
         key: str | None = None,
@@ -45,11 +47,8 @@ class Mix(CorpusDataset, Wrapper):
         if key is not None and not isinstance(key, str):
             raise TypeError(f"Mix's key= takes the name of the field to add, not {key!r}.")
         self.sources = dict(sorted(sources.items()))
-        weights = tuple(_weight(name, weight) for name, (_, weight) in self.sources.items())
-        if not any(weights):
-            raise ValueError("every weight of the Mix is 0. Give at least one source more.")
-        parts = tuple(_source(name, source) for name, (source, _) in self.sources.items())
-        self._corpus = Corpus(tuple(self.sources), parts, weights, until, key)
+        self._corpus = _joined(self.sources, until, key)
+        _require_drawable(self._corpus)
 
     def _members(self) -> list[Found]:
         return [(f".sources[{name!r}][0]", source) for name, (source, _) in self.sources.items()]
@@ -73,13 +72,54 @@ def _weight(name: str, weight: float) -> float:
     return float(weight)
 
 
-def _source(name: str, source: Shards | Rows) -> Files | Rows:
-    if isinstance(source, Shards) and (corpus := corpus_of(source)) is not None:
-        return corpus.sources[0]
+def _joined(
+    members: Mapping[str, tuple[Shards | Mix | Rows, float]], until: Until, key: str | None
+) -> Corpus:
+    """The sources of a Mix within this one become sources of its own, named "outer/inner"."""
+    names, sources, weights, labels = [], list[Files | Rows](), [], []
+    parts: list[int | Ending] = []
+    for name, (member, weight) in members.items():
+        inner, weight = _as_corpus(name, member), _weight(name, weight)
+        parts.append(inner.ending.renumbered(len(names)) if inner.names[0] else len(names))
+        names += [f"{name}/{each}" if each else name for each in inner.names]
+        sources += inner.sources
+        weights += [weight * (each / sum(inner.weights)) for each in inner.weights]
+        labels += [each if key is None else (*each, (key, name)) for each in inner.labels]
+    if len(names) > _MOST_SOURCES:
+        raise ValueError(f"Mix takes 1 to {_MOST_SOURCES} sources in all, not {len(names)}.")
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"two sources of the Mix are named {repeated[0]!r}. Rename one of them.")
+    if not any(weights):
+        raise ValueError("every weight of the Mix is 0. Give at least one source more.")
+    ending = Ending(until, tuple(parts))
+    return Corpus(tuple(names), tuple(sources), tuple(weights), ending, tuple(labels))
+
+
+def _as_corpus(name: str, source: Shards | Mix | Rows) -> Corpus:
+    if (corpus := corpus_of(source)) is not None:
+        return corpus
     is_indexed = isinstance(source, Sized) and has_method(source, "__getitem__")
     if isinstance(source, (IterableDataset, str)) or not is_indexed:
         raise TypeError(
             f"the source {name!r} is a {type(source).__name__}, which cannot be divided and "
             "resumed. Pass Shards, or a map-style dataset with a length."
         )
-    return source
+    return Corpus(("",), (source,))
+
+
+def _require_drawable(corpus: Corpus) -> None:
+    """Files are not counted in advance, so each of them is taken to hold one sample."""
+    total, draws = sum(corpus.weights), dict[str, float]()
+    for name, source, weight in zip(corpus.names, corpus.sources, corpus.weights, strict=True):
+        length = len(source.paths if isinstance(source, Files) else source)
+        if weight and not length:
+            raise ValueError(
+                f"the source {name!r} has no samples. Remove it, or give it the weight 0."
+            )
+        draws[name] = length * total / weight if weight else 0
+    if not (corpus.is_endless or corpus.has_ended(n <= _LONGEST_EPOCH for n in draws.values())):
+        slowest = max(draws, key=draws.__getitem__)
+        raise ValueError(
+            f"the epoch would last {draws[slowest]:.2g} samples before {slowest!r} has been read "
+            "once. Raise that source's weight, or pass until='never'."
+        )

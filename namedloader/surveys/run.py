@@ -39,11 +39,11 @@ def survey(
     is_count = isinstance(limit, numbers.Integral) and not isinstance(limit, bool)
     if limit is not None and not (is_count and limit > 0):
         raise ValueError(f"limit= takes a number of samples, 1 or more, not {limit!r}.")
-    until = "first" if (corpus := corpus_of(dataset)) is None else corpus.until
-    if limit is None and until == "never":
+    corpus = corpus_of(dataset)
+    if limit is None and corpus is not None and corpus.is_endless:
         raise ValueError("this Mix never ends. Say how many samples to read with limit=.")
     length = _length_of(dataset, limit)
-    summary = Summary(length, may_repeat=until != "first")
+    summary = Summary(length, may_repeat=corpus is not None and corpus.ending.may_repeat)
     total = length if limit is None else min(int(limit), limit if length is None else length)
     with preserving_globals():
         loader = _loader(dataset, length is None, total, num_workers)
