@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
 from ..sources.calls import Calls
 from ..sources.concurrent_rows import row_reader
 from ..sources.host import UNSEEDED, Coming, Host
 from ..sources.kinds import Source
-from ..sources.rows import RowReader, is_listed
+from ..sources.rows import BatchReader, RowReader, is_listed
 from ..sources.samples import Read, Skipped
 from ..state.position import Start, Task
 from .reader import Batching, Reader
@@ -23,7 +24,7 @@ class IndexedReader(Reader):
     """Hands each task's indices to the row reader, and leaves out the bad samples."""
 
     _cheap_state_seconds = 0.0002  # About what a small batch costs.
-    _rows: RowReader | None = None
+    _rows: BatchReader | None = None
     _last_good: Sequence[object] = ()  # An index that can serve as filler, if keys are not numbers.
 
     def __init__(self, source: Source, batching: Batching, host: Host) -> None:
@@ -36,13 +37,17 @@ class IndexedReader(Reader):
     def restore(self, start: Start) -> None:
         self.close()
         source, batching, host = self._source, self._batching, self._host
-        goes_on, by_column = batching.max_skipped > 0, batching.collator is not None
-        begin = functools.partial(_begin_coming, host.coming, batching)
+        # A reference to this reader would be a cycle, which keeps the dataset until a collection.
+        begin = functools.partial(_begin_coming, host.coming, batching, weakref.ref(self))
         while_waiting = begin if source.overlaps_batches else None
-        self._rows = row_reader(
-            source.dataset, host, self._calls, while_waiting, goes_on=goes_on, by_column=by_column
+        self._rows = self._opened(
+            functools.partial(row_reader, host=host, calls=self._calls, while_waiting=while_waiting)
         )
         super().restore(start)
+
+    def _opened(self, reader_of: Callable[..., RowReader]) -> BatchReader:
+        goes_on, by_column = self._batching.max_skipped > 0, self._batching.collator is not None
+        return reader_of(self._source.dataset, goes_on=goes_on, by_column=by_column)
 
     def close(self) -> None:
         if self._rows is not None:
@@ -87,12 +92,15 @@ class IndexedReader(Reader):
 
     def substitutes(self, task: Task) -> Iterator[Task]:
         """Each task repeats one sample from anywhere in the dataset, the same in every worker."""
-        dataset, batching = self._source.dataset, self._batching
-        length = len(dataset) if hasattr(dataset, "__len__") else 0
-        for index in [*range(0, length, 1 + length // _MOST_SUBSTITUTES), *self._last_good]:
+        batching = self._batching
+        for index in [*self._spread_indices(), *self._last_good]:
             yield task._replace(
                 indices=[index] * (batching.batch_size or 1) if batching.is_batched else index
             )
+
+    def _spread_indices(self) -> Sequence[int]:
+        dataset = self._source.dataset
+        return spread(len(dataset) if hasattr(dataset, "__len__") else 0)
 
     def dataset_indices(self, read: Read) -> Sequence[object] | None:
         samples, indices = read.samples, read.indices
@@ -105,11 +113,18 @@ class IndexedReader(Reader):
             self._size_watch.after(batch, read.samples, read.indices)
 
 
-def _begin_coming(coming: Coming, batching: Batching, rows: RowReader) -> None:
+def spread(length: int) -> range:
+    """Return a few indices from all over a dataset."""
+    return range(0, length, 1 + length // _MOST_SUBSTITUTES)
+
+
+def _begin_coming(coming: Coming, batching: Batching, reader: weakref.ref[IndexedReader]) -> None:
     """Begin the reads of the tasks that wait.
 
     Indices that are an iterator, or that the budget refuses, are left for their batch's turn.
     """
+    if (waiting := reader()) is None or (rows := waiting._rows) is None:
+        return
     beyond = set() if batching.sizing is None else batching.sizing.beyond
     for task in coming():
         if not batching.is_batched:

@@ -11,7 +11,7 @@ from ..sources.host import UNSEEDED
 from ..sources.kinds import CorpusSource
 from ..sources.lane import Lane, open_ranges
 from ..sources.ranges import Ranges
-from ..sources.samples import Batch, Read
+from ..sources.samples import Batch, Counts, Read
 from ..sources.status import PLACE, READING
 from ..state.lane_position import LaneReport
 from ..state.position import Start, Task
@@ -65,15 +65,17 @@ class LaneReader(Reader):
             position = lane.position(batcher.held)._replace(
                 turns=turn + 1, has_ended=read is None, progress=batcher.progress
             )
-            self._report = LaneReport(
-                number, position, self._counts(batch), tuple(lane.failed_files)
-            )
+            self._report = LaneReport(number, position, tuple(lane.failed_files))
+            self._counts = self._counted(batch)
         if read is None:
             self._ended.add(number)
             del self._open[number]
         return read
 
-    def _counts(self, batch: Batch | None) -> dict[str, tuple[int, int]]:
+    def source_counts(self, read: Read) -> Counts:
+        return self._counts
+
+    def _counted(self, batch: Batch | None) -> Counts:
         names = self._source.corpus.names
         if batch is None or not names[0]:
             return {}

@@ -15,7 +15,7 @@ from ..foreign.inspection import Found
 from ..foreign.wrappers import set_epoch_of
 from ..sources.host import Host
 from ..sources.kinds import Source
-from ..sources.samples import Cursor, Read
+from ..sources.samples import Counts, Cursor, Read
 from ..state.lane_position import LaneReport
 from ..state.own_state import StateSchedule, own_state
 from ..state.position import SourcePosition, Start, Task
@@ -112,6 +112,10 @@ class Reader:
 
     def lane_report(self) -> LaneReport | None:
         """Return the position of the last task's lane, if the source is read in lanes."""
+        return None
+
+    def source_counts(self, read: Read) -> Counts | None:
+        """Return what the last task's batch holds of each source, if there are several."""
         return None
 
     def close(self) -> None:

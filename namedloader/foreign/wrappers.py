@@ -34,6 +34,11 @@ class Wrapper:
     def _members(self) -> list[Found]:
         raise NotImplementedError
 
+    def _with_members(self, members: Sequence[Any]) -> Wrapper:
+        """Return a copy that holds these datasets. Only a wrapper that passes epochs on needs
+        it."""
+        raise NotImplementedError
+
 
 def members_of(dataset: object) -> list[Found]:
     """Return the datasets that a wrapper holds, each with the step that leads to it."""
@@ -152,6 +157,8 @@ def set_epoch_of(source: object, epoch: int) -> None:
 def detached_dataset(dataset: T) -> T:
     """Return a copy whose epoch can be set apart from the original's. The data is not copied."""
     parts = _hearers_of_epoch(dataset)
+    if isinstance(dataset, Wrapper) and parts:
+        return dataset._with_members(list(map(detached_dataset, parts)))  # type: ignore[return-value]
     if has_method(dataset, "set_epoch") or not parts:
         return copy.copy(dataset) if has_method(dataset, "set_epoch") else dataset
     clone, copies = copy.copy(dataset), list(map(detached_dataset, parts))

@@ -78,8 +78,8 @@ def _require_divisible(prepared: Any, base: DataLoader[Any], ours: NamedDataLoad
     loses_length = (
         plan.source.is_indexed and length_of(ours) is None and length_of(base) is not None
     )
-    has_lanes = not (plan.source.is_indexed or plan.source.divides_itself)
-    if loses_length or has_lanes or plan.batching.packing is not None:
+    is_ordered_by_us = not (plan.source.follows_sampler or plan.source.divides_itself)
+    if loses_length or is_ordered_by_us or plan.batching.packing is not None:
         raise ValueError(
             "Accelerate cannot divide these batches: it would lose rows, or give the ranks "
             "different numbers of steps. Give the dataset, the options and ranks='auto' to a "
@@ -154,7 +154,7 @@ def skip_first_batches(loader: DataLoader[Any], num_batches: int = 0) -> Any:
     shorter = copy.copy(base)
     vars(shorter)["persistent_workers"] = False
     plan, is_shard = base._loader_plan(), isinstance(rest, data_loader.DataLoaderShard)
-    if not plan.source.is_indexed or length_of(base) is None or not is_shard:
+    if not plan.source.follows_sampler or length_of(base) is None or not is_shard:
         rest.skip_batches += num_batches  # These are read, and dropped.
     else:
         whole, step = (

@@ -89,7 +89,7 @@ def _resumes_by_state(prepared: Any) -> bool:
     if is_dispatched or plan.ordering.divides:
         return not is_dispatched
     can_return = plan.ordering.seed is not None or is_stateful(base.dataset)
-    return not plan.source.is_indexed and can_return
+    return not plan.source.follows_sampler and can_return
 
 
 def _resumed(prepared: Any, saved: state_files.Saved, args: Any) -> Place | None:

@@ -15,6 +15,7 @@ from ..batching.batchers import Batcher, ByBudget, ByCount
 from ..batching.budget_sampler import BudgetBatches, budget_batches_in
 from ..batching.indexed_reader import IndexedReader
 from ..batching.lane_reader import LaneReader
+from ..batching.mix_reader import MixReader
 from ..batching.packers import FittingPacker, SplittingPacker
 from ..batching.reader import Batching, Reader
 from ..batching.stream_reader import StreamReader
@@ -28,12 +29,14 @@ from ..foreign.wrappers import behind_recorder
 from ..ranks import ALONE, Uneven, global_ranks, process_group, resolved
 from ..schedule.lanes import LaneSchedule, SampledLaneSchedule
 from ..schedule.last_steps import Splitter, by_halving, evenly
+from ..schedule.mixture import MixSchedule
 from ..schedule.ordering import Ordering, Schedule
+from ..schedule.permutation import PermutationSchedule, is_plain
 from ..schedule.rank_share import RankShare
-from ..schedule.sampler import SamplerSchedule
+from ..schedule.sampler import SamplerSchedule, SamplerSteps
 from ..schedule.turns import StreamSchedule
 from ..sources.corpus import Corpus
-from ..sources.kinds import CorpusSource, IndexedSource, Source, StreamSource
+from ..sources.kinds import CorpusSource, IndexedSource, MixSource, Source, StreamSource
 from ..sources.lane import corpus_of
 from ..sources.samples import Cursor
 from ..workers.duplicates import StreamWatch, Watch
@@ -49,10 +52,17 @@ Loader = data.DataLoader[Any]
 def build_plan(loader: Loader, options: Options) -> Plan:
     """Read a loader's present arguments. A combination that cannot work is a ValueError."""
     refusals.require_fit_arguments(loader, options)
+    corpus, plan = corpus_of(loader.dataset), _plan(loader, options, indexes_mix=False)
+    if corpus is None or not corpus.has_only_rows or options.pack or options.budget:
+        return plan
+    return dataclasses.replace(_plan(loader, options, indexes_mix=True), in_lanes=plan)
+
+
+def _plan(loader: Loader, options: Options, indexes_mix: bool) -> Plan:
     dataset, in_threads = loader.dataset, options.worker_method == "thread"
     sampler, first_task = options.whole_order or (index_sampler(loader), 0)
     ranks, group = resolved(options.ranks)
-    divides, generator, share = options.ranks is not None, loader.generator, ranks
+    divides, generator = options.ranks is not None, loader.generator
     reading = (
         dataset,
         options.concurrent_reads or 0,
@@ -65,7 +75,11 @@ def build_plan(loader: Loader, options: Options) -> Plan:
     reader: type[Reader]
     schedule: type[Schedule]
     watch: type[Watch] | None = GeneratorWatch
-    if corpus is not None or (options.pack is not None and not is_stream):
+    whole: type[Schedule] | None = None
+    if indexes_mix:
+        source = MixSource(*reading, is_batched=is_batched, shuffles=options.shuffles_corpus)
+        reader, schedule, whole = MixReader, RankShare, MixSchedule
+    elif corpus is not None or (options.pack is not None and not is_stream):
         reader, schedule, shuffles = LaneReader, LaneSchedule, options.shuffles_corpus
         if corpus is None:
             corpus = Corpus(("",), (dataset,))  # type: ignore[arg-type]
@@ -77,7 +91,6 @@ def build_plan(loader: Loader, options: Options) -> Plan:
         source = CorpusSource(
             *reading, corpus=corpus, shuffles=shuffles, seeds_reads=not in_threads
         )
-        share = ranks if divides else ALONE
     elif is_stream:
         source = StreamSource(*reading, pipe_ranks=ranks if divides else process_group())
         reader, schedule = StreamReader, StreamSchedule
@@ -85,7 +98,9 @@ def build_plan(loader: Loader, options: Options) -> Plan:
     else:
         source, reader = IndexedSource(*reading, is_batched=is_batched), IndexedReader
         schedule = RankShare if divides else SamplerSchedule
+        whole = (PermutationSchedule if is_plain(sampler) else SamplerSteps) if divides else None
 
+    share = ranks if divides else ALONE
     is_dealt = divides and not source.divides_itself
     order_seed = 0 if is_dealt and options.seed is None else options.seed
     seed = None if in_threads else order_seed
@@ -102,10 +117,11 @@ def build_plan(loader: Loader, options: Options) -> Plan:
         init_fn=loader.worker_init_fn,
         watch=watch,
     )
-    splitter, last_step = _last_steps(sampler, options.uneven, ranks.world_size)
+    splitter, last_step = _last_steps(sampler, options.uneven, share.world_size)
     is_stepped = not source.is_indexed or options.uneven == "keep"
     ordering = Ordering(
         kind=schedule,
+        whole_kind=whole,
         sampler=sampler,
         generator=generator,
         seed=seed,
@@ -141,10 +157,8 @@ def _last_steps(
         return None, uneven
     batches = behind_recorder(sampler)
     if type(batches) is data.BatchSampler and batches.drop_last:
-        return (
-            None,
-            "drop",
-        )  # The user has asked for full batches, at the price of the last samples.
+        # The user has asked for full batches, at the price of the last samples.
+        return None, "drop"
     if type(batches) is data.BatchSampler and ranks > 1:
         return functools.partial(evenly, batches.batch_size), "pad"
     return by_halving if type(batches) is BudgetBatches and ranks > 1 else None, "pad"

@@ -24,6 +24,14 @@ class Plan:
     batching: Batching
     ordering: Ordering
     workers: Staffing
+    # Release 0.3.0 read every Mix in lanes. An epoch that it began is finished under this plan.
+    in_lanes: Plan | None = None
+
+    def for_lanes(self, has_lanes: bool) -> Plan:
+        """Return the plan that goes on from a position which has lanes, or has none."""
+        if self.in_lanes is None or not has_lanes:
+            return self
+        return dataclasses.replace(self.in_lanes, workers=self.workers)
 
     def schedule(self, saved_rng: SavedGlobalRng, warn: Warn) -> Schedule:
         return self.ordering.kind(self.ordering, self.source, self.batching, saved_rng, warn)

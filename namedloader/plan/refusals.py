@@ -102,7 +102,7 @@ def require_fit_parts(
             "worker_method='thread' needs a map-style dataset, Shards or a Mix, since threads "
             "would share one stream. Use processes."
         )
-    if workers.in_threads and workers.count and ordering.divides and source.is_indexed:
+    if workers.in_threads and workers.count and ordering.divides and source.follows_sampler:
         _require_known_sampler(ordering.sampler)
     if corpus is not None and ordering.share.world_size > _MOST_RANKS_OF_A_CORPUS:
         raise ValueError(
@@ -168,6 +168,11 @@ def require_startable(loader: data.DataLoader[Any]) -> None:
 def require_repeatable(plan: Plan) -> None:
     if plan.ordering.seed is None:
         raise ValueError("batch_at() needs seed=, since nothing else makes a batch repeatable.")
+    if plan.source.is_indexed and not plan.source.follows_sampler and plan.ordering.generator:
+        raise ValueError(
+            "batch_at() needs an order that follows from the seed and the epoch, but generator= "
+            "carries on from epoch to epoch. Drop it, or resume from a state instead."
+        )
     if plan.source.has_position:
         raise ValueError(
             "batch_at() needs a map-style dataset with no state of its own, since any other's "

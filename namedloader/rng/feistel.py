@@ -29,19 +29,21 @@ class Feistel:
         self._length, self._widths = length, (bits // 2, bits - bits // 2)
         self._keys = [np.uint64(derived(seed, number)) for number in range(_ROUNDS)]
 
-    def at(self, positions: Words) -> Words:
-        values = self._encrypted(positions)
+    def at(self, positions: Words, passes: Words | None = None) -> Words:
+        """:param passes: for each position, which of many permutations to use. The default is 0."""
+        tweaks = np.zeros_like(positions) if passes is None else passes * _MULTIPLIERS[1]
+        values = self._encrypted(positions, tweaks)
         beyond = np.flatnonzero(values >= self._length)
         while len(beyond):
-            values[beyond] = again = self._encrypted(values[beyond])
+            values[beyond] = again = self._encrypted(values[beyond], tweaks[beyond])
             beyond = beyond[again >= self._length]
         return values
 
-    def _encrypted(self, values: Words) -> Words:
+    def _encrypted(self, values: Words, tweaks: Words) -> Words:
         high_bits, low_bits = self._widths
         high, low = values >> np.uint64(low_bits), values & np.uint64((1 << low_bits) - 1)
         for key in self._keys:
-            mixed = (low + key) * _MULTIPLIERS[0]
+            mixed = (low + key + tweaks) * _MULTIPLIERS[0]
             mixed ^= mixed >> np.uint64(32)
             mixed *= _MULTIPLIERS[1]
             high ^= mixed >> np.uint64(64 - high_bits)  # A product's top bits are the best mixed.

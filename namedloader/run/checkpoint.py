@@ -20,9 +20,11 @@ SaveReason = Literal["now", "within the epoch", "before the last batch", "after 
 
 
 def saved_state(plan: Plan, history: History, reason: SaveReason = "now") -> stored.State:
-    schedule = plan.schedule(history.saved_rng, history.warn_once)
     history.forgive_inner_peek()
     resumption = history.resumption()
+    latest = resumption or history.current()
+    plan = plan.for_lanes(latest is not None and latest.position.lanes is not None)
+    schedule = plan.schedule(history.saved_rng, history.warn_once)
     if resumption is None or not history.is_waiting_to_resume():
         position = _position(schedule, plan, history, reason)
         is_behind = plan.source.is_read_ahead and reason == "before the last batch"
@@ -75,9 +77,11 @@ def _require_own_states(position: Position) -> None:
 def load_state(
     given: Mapping[str, Any] | Sequence[Mapping[str, Any]], plan: Plan, history: History
 ) -> None:
-    schedule, keeper = plan.schedule(history.saved_rng, history.warn_once), plan.ordering.keeper
-    fingerprint = schedule.fingerprint()
+    keeper = plan.ordering.keeper
     state = stored.joined(given, keeper.rank) if isinstance(given, Sequence) else given
+    plan = plan.for_lanes(plan.in_lanes is not None and stored.holds_lanes(state))
+    schedule = plan.schedule(history.saved_rng, history.warn_once)
+    fingerprint = schedule.fingerprint()
     resumption = adapted(stored.resumption_of(state, fingerprint, keeper), plan)
     # Under uneven="keep" the ranks need not be in step, so each goes on from its own state.
     is_own = plan.ordering.uneven == "keep" and len(given) == keeper.world_size
@@ -85,7 +89,7 @@ def load_state(
     if isinstance(given, Sequence) and is_shared and not is_own:
         positions = [stored.resumption_of(each, fingerprint, keeper).position for each in given]
         _require_one_step(positions, schedule)
-    history.load(resumption)
+    history.load(resumption._replace(position=schedule.refitted(resumption.position)))
 
 
 def _require_one_step(positions: list[Position], schedule: Schedule) -> None:

@@ -78,6 +78,7 @@ def opened_epoch(plan: Plan, history: History, has_warm_workers: bool) -> Epoch:
     if position.phase == "before":
         with history.saved_rng.in_use():
             seeds = _drawn(seeds, schedule, plan)
+    schedule.draw_order(position, seeds)
     lanes = schedule.lanes(
         position, seeds, functools.partial(with_own_lanes, plan, history.warn_once)
     )

@@ -147,6 +147,12 @@ class History:
             self._resumption = self._resumed = None
         return self._resumption
 
+    def resumes_lanes(self) -> bool:
+        """Whether the next `iter()` goes on with an epoch that is read in lanes."""
+        if (resumption := self.resumption()) is None or resumption.position.lanes is None:
+            return False
+        return self.requested_epoch in (None, resumption.position.seeds.epoch)
+
     def is_waiting_to_resume(self) -> bool:
         return self._resumption is not None and self._resumed is None
 

@@ -185,7 +185,7 @@ class TasksInFlight:
         self._schedule.end_lane(self._schedule.lane_of(slot.task, slot.worker))
 
     def position_after(self, position: Position, slot: Slot, delivery: Delivery) -> Position:
-        seeds, _, _, ahead, readers, batches, skipped, sizes, _, lanes = position
+        seeds, _, _, ahead, readers, batches, skipped, sizes, _, lanes, bad = position
         order, task = self.issued, slot.task
         for other in self.open.values():
             if other is not slot:
@@ -202,8 +202,11 @@ class TasksInFlight:
                 *readers[at + 1 :],
             )
         batches += delivery.outcome == "batch"
-        skipped += len(delivery.skipped or ())
+        if delivery.skipped:
+            skipped += len(delivery.skipped)
+            if self._plan.source.repeated_samples:
+                bad |= {int(index) for index, _ in delivery.skipped}  # type: ignore[call-overload]
         if lanes is not None and delivery.lane is not None:
             lanes = lanes.after(delivery.lane)
-        fields = seeds, "during", order, ahead, readers, batches, skipped, sizes, None, lanes
+        fields = seeds, "during", order, ahead, readers, batches, skipped, sizes, None, lanes, bad
         return tuple.__new__(Position, fields)

@@ -57,6 +57,7 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
 
     def __init__(self, loader: Planned[Any], plan: Plan, history: History) -> None:
         self._plan, self._history, self._tuner = plan, history, history.tuner
+        self._has_lanes = False
         self._supervisor = Supervisor(history.saved_rng)
         has_device = plan.workers.target is not None or plan.workers.pins_for is not None
         self._placement = Placement(plan.workers, self._supervisor) if has_device else None
@@ -85,9 +86,12 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
             self._adopt_choice(self._tuner)
         is_warm = supervisor.finish_epoch() and not (history.resumption() or history.peeked)
         self._is_closed = True  # Until the epoch has begun.
-        if self._plan.ordering.has_stale_ranks():  # Persistent workers may be older than the group.
-            self._plan = loader._loader_plan_with_devices().with_workers(self._plan.workers.count)
-            is_warm = False
+        had_lanes, self._has_lanes = self._has_lanes, history.resumes_lanes()
+        # Persistent workers may be older than the process group, or than a loaded state.
+        if self._plan.ordering.has_stale_ranks() or had_lanes != self._has_lanes:
+            plan = loader._loader_plan_with_devices().with_workers(self._plan.workers.count)
+            before, self._plan = self._plan, plan.for_lanes(self._has_lanes)
+            is_warm = is_warm and _is_alike(before, self._plan)
         plan = self._plan
         schedule, position, unopened, is_resumed, last_epoch = opened_epoch(plan, history, is_warm)
         self._schedule, self._in_flight = schedule, TasksInFlight(schedule, plan, position)
@@ -334,3 +338,9 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
             raise RuntimeError(f"DataLoader timed out after {timeout} seconds. {text}")
         opening = f"the DataLoader has had no batch for {_STALL_SECONDS:g} seconds, and no timeout="
         self._history.warn_once("stall", f"{opening} is set. {text}")
+
+
+def _is_alike(plan: Plan, other: Plan) -> bool:
+    """Whether workers that were started under one plan can serve the other."""
+    is_same_kind = plan.ordering.kind is other.ordering.kind
+    return is_same_kind and not plan.ordering.has_stale_ranks()

@@ -39,6 +39,10 @@ class Review:
         self.show_warnings(delivery)
         if delivery.lane is not None and delivery.skipped and position.lanes is not None:
             _drop_known_failures(delivery, delivery.lane, position.lanes)
+        # Once every sample is known to be bad, each counts again, or an endless loop would hang.
+        if delivery.skipped and len(position.bad_indices) < self._plan.source.repeated_samples:
+            news = {each.index: each for each in delivery.skipped}
+            delivery.skipped = [news[index] for index in news if index not in position.bad_indices]
         listed, limit = self._stats.skipped, self._plan.batching.max_skipped
         for count, skipped in enumerate(delivery.skipped or (), position.skipped + 1):
             index, error = skipped

@@ -132,11 +132,11 @@ def add_delivery(stats: Stats, delivery: Delivery) -> None:
     stats.read_seconds += delivery.read_seconds
     stats.collate_seconds += delivery.collate_seconds
     stats.send_seconds += delivery.send_seconds
-    if delivery.lane is not None and delivery.lane.counts and delivery.outcome == "batch":
-        before = dict.fromkeys(delivery.lane.counts, (0, 0)) | stats.counts
+    if delivery.counts and delivery.outcome == "batch":
+        before = dict.fromkeys(delivery.counts, (0, 0)) | stats.counts
         stats.counts = {
             name: (before[name][0] + samples, before[name][1] + elements)
-            for name, (samples, elements) in delivery.lane.counts.items()
+            for name, (samples, elements) in delivery.counts.items()
         }
     if delivery.grown_bytes:
         stats.growing = stats.growing | {delivery.worker: delivery.grown_bytes}

@@ -12,10 +12,8 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler
 
-from .._torch_private import drawn_seed
 from ..foreign.inspection import length_of
 from ..rng.accessors import GLOBALS, StateAccessors
-from ..rng.generators import derived
 from ..sources.corpus import Corpus, Files
 from ..sources.division import FEWEST_LANES
 from ..sources.kinds import CorpusSource
@@ -61,23 +59,14 @@ class LaneSchedule(TurnSchedule):
     def _fresh(self, seeds: EpochSeeds) -> Lanes:
         ordering, source, corpus = self._ordering, self._source, self._corpus_to_divide()
         world_size = ordering.share.world_size
-        if world_size < ordering.ranks.world_size:
-            self._warn(
-                "undivided corpus",
-                f"each of the {ordering.ranks.world_size} ranks reads the whole corpus. Pass "
-                "ranks='auto' to divide it, or ranks=(0, 1) if each rank has data of its own.",
-            )
         is_bare = not ordering.divides and source.corpus.sources[0] is source.dataset
         count = corpus.lane_count(1 if is_bare else FEWEST_LANES)
         if count % world_size:
             usual, count = count, _LANES_FOR_A_RANK * world_size
             while count < usual:
                 count *= 2
-        seed = seeds.base_seed if ordering.order_seed is None else ordering.order_seed
-        if ordering.order_seed is not None and ordering.generator is not None:
-            seed = derived(seed, drawn_seed(ordering.generator))  # A generator= decides the order.
         return Lanes(
-            corpus.plan(count, derived(seed, seeds.epoch, "corpus"), source.shuffles),
+            corpus.plan(count, self._drawn_seed(seeds), source.shuffles),
             (Stage(world_size, corpus.weights, 0),),
             dict.fromkeys(ordering.share.of(count), LanePosition()),
         )
@@ -104,6 +93,7 @@ class LaneSchedule(TurnSchedule):
             "shuffle": self._source.shuffles,
             "until": corpus.ending.until,
             "shuffle_windows": windows,
+            "is_in_lanes": True,
         }
         always = {"kind": "corpus"} | self._described(True) | always
         return Fingerprint(always, within, key, self._ordering.keeper == self._ordering.share)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler
 
+from .._torch_private import drawn_seed
 from ..batching.reader import Batching
 from ..collate.context import Warn
 from ..foreign.inspection import length_of
@@ -36,6 +37,9 @@ class Ordering:
     """What decides an epoch's order, and how the ranks divide that order."""
 
     kind: type[Schedule]
+    whole_kind: (
+        type[Schedule] | None
+    )  # The schedule of the whole epoch, if `kind` takes a share of it.
     sampler: Iterable[Any]
     generator: torch.Generator | None
     seed: int | None  # Of the batches' random numbers.
@@ -103,6 +107,27 @@ class Schedule:
 
     def open(self) -> None:
         """This is called at the moment at which stock calls `iter()` on its sampler."""
+
+    def refitted(self, position: Position) -> Position:
+        """Return a position that has just been loaded, as it stands under the present arguments."""
+        return position
+
+    def draw_order(self, position: Position, seeds: EpochSeeds) -> None:
+        """This is called once the seeds are drawn, for an order that follows from them."""
+
+    def _drawn_seed(self, seeds: EpochSeeds) -> int:
+        """Return the seed of an epoch that no sampler orders. This draws from a `generator=`."""
+        ordering = self._ordering
+        if ordering.share.world_size < ordering.ranks.world_size:
+            self._warn(
+                "undivided corpus",
+                f"each of the {ordering.ranks.world_size} ranks reads the whole corpus. Pass "
+                "ranks='auto' to divide it, or ranks=(0, 1) if each rank has data of its own.",
+            )
+        seed = seeds.base_seed if ordering.order_seed is None else ordering.order_seed
+        if ordering.order_seed is not None and ordering.generator is not None:
+            seed = derived(seed, drawn_seed(ordering.generator))
+        return derived(seed, seeds.epoch, "corpus")
 
     def lanes(
         self, position: Position, seeds: EpochSeeds, found: Callable[[Lanes], Lanes]
@@ -231,10 +256,9 @@ class IndexedSchedule(Schedule):
         return batches_in(items, batches.batch_size, batches.drop_last)
 
     def _plan_batch_sizes(self, position: Position) -> None:
-        """Under `ranks=`, give the coming batches the present size, whatever the earlier ones
-        had."""
+        """Give the coming batches the present size, whatever the earlier ones had."""
         batches, taken = plain_batching(self._ordering.sampler), position.order.taken
-        if batches is not None and self._ordering.divides:
+        if batches is not None and self._ordering.whole_kind is not None:
             earlier = tuple(each for each in position.batch_sizes if each[0] < taken)
             is_same = earlier and earlier[-1][1] == batches.batch_size
             self.batch_sizes = earlier if is_same else (*earlier, (taken, batches.batch_size))

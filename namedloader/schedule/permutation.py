@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from torch.utils import data
 
@@ -46,16 +48,25 @@ class PermutationSchedule(IndexedSchedule):
         self._plan_batch_sizes(position._replace(order=SourcePosition(self._taken)))
         batching = plain_batching(ordering.sampler)
         self._size = 1 if batching is None else batching.batch_size
-        self._length = len(_inner(ordering.sampler))  # type: ignore[arg-type]
+        self._length = self._set_order(position)
         # Batch k begins at index k * size + offset. The offset is 0 unless the size has changed.
         done = items_before(self._taken, self.batch_sizes or ((0, 1),))
         self._offset = done - self._taken * self._size
         drops_last = batching is not None and batching.drop_last
         self._end = self._taken + max(batches_in(self._length - done, self._size, drops_last), 0)
-        seed = derived(ordering.order_seed, epoch, "order")
-        self._feistel = Feistel(self._length, seed) if self._is_shuffled else None
         self._batch_seed = ordering.seed_of(epoch)
         self._block: dict[int, list[int]] = {}  # The indices of the coming batches, by number.
+
+    def _set_order(self, position: Position) -> int:
+        """Prepare `_indices_at` for the position's epoch, and return that epoch's length."""
+        length = len(_inner(self._ordering.sampler))  # type: ignore[arg-type]
+        seed = derived(self._ordering.order_seed, position.seeds.epoch, "order")
+        self._feistel = Feistel(length, seed) if self._is_shuffled else None
+        return length
+
+    def _indices_at(self, positions: Words) -> list[Any]:
+        indices: list[int] = (self._feistel.at(positions) if self._feistel else positions).tolist()
+        return indices
 
     def restore(self, resumption: Resumption) -> None:
         self.begin(resumption.position)
@@ -77,7 +88,7 @@ class PermutationSchedule(IndexedSchedule):
         """Take every task that is left. Return each with the position before it."""
         numbers, self._taken = range(self._taken, self._end), self._end
         batches = self._indices_of(numbers)
-        return [(SourcePosition(n), Task(n, batches[n], None)) for n in numbers]
+        return [(self.snapshot()._replace(taken=n), Task(n, batches[n], None)) for n in numbers]
 
     def next_step(self, ranks: Ranks) -> Step:
         rank, world_size = ranks
@@ -98,5 +109,5 @@ class PermutationSchedule(IndexedSchedule):
         starts = np.array([number * size + self._offset for number in numbers], np.uint64)
         table = np.add.outer(starts, np.arange(min(size, self._length), dtype=np.uint64))
         positions: Words = table[table < self._length]  # The epoch's last batch may be short.
-        indices = (positions if self._feistel is None else self._feistel.at(positions)).tolist()
+        indices = self._indices_at(positions)
         return {number: indices[i * size : (i + 1) * size] for i, number in enumerate(numbers)}

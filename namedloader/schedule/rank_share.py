@@ -12,11 +12,11 @@ from collections.abc import Callable, Sequence
 from ..rng.accessors import StateAccessors
 from ..rng.generators import derived
 from ..state.fingerprint import Fingerprint
-from ..state.position import Position, Resumption, SourcePosition, Split, Task
+from ..state.position import EpochSeeds, Position, Resumption, SourcePosition, Split, Task
 from ..state.stored import ALL_RANKS
 from .last_steps import Batches
 from .ordering import Schedule, Step, plain_batching
-from .permutation import PermutationSchedule, is_plain
+from .permutation import PermutationSchedule
 from .sampler import SamplerSteps
 
 
@@ -29,7 +29,8 @@ class RankShare(Schedule):
 
     @functools.cached_property
     def _whole(self) -> PermutationSchedule | SamplerSteps:
-        kind = PermutationSchedule if is_plain(self._ordering.sampler) else SamplerSteps
+        kind = self._ordering.whole_kind
+        assert kind is not None and issubclass(kind, (PermutationSchedule, SamplerSteps))
         return kind(self._ordering, self._source, self._batching, self._saved_rng, self._warn)
 
     def begin(self, position: Position) -> None:
@@ -46,12 +47,18 @@ class RankShare(Schedule):
     def open(self) -> None:
         self._whole.open()
 
+    def refitted(self, position: Position) -> Position:
+        return self._whole.refitted(position)
+
+    def draw_order(self, position: Position, seeds: EpochSeeds) -> None:
+        self._whole.draw_order(position, seeds)
+
     def next_task(self) -> Task | None:
-        ordering, (rank, world_size) = self._ordering, self._ordering.ranks
+        ordering, (rank, world_size) = self._ordering, self._ordering.share
         if not self._split and ordering.splitter and self._whole.left(2 * world_size) % world_size:
             self._split = Split(self._whole.snapshot().taken, 0)
         split = self._split
-        count, task = self._split_step(split) if split else self._whole.next_step(ordering.ranks)
+        count, task = self._split_step(split) if split else self._whole.next_step(ordering.share)
         if count == world_size or (rank < count and ordering.last_step != "drop"):
             return task
         return task._replace(is_filler=True) if task and ordering.last_step == "pad" else None
@@ -59,7 +66,7 @@ class RankShare(Schedule):
     def _split_step(self, split: Split) -> Step:
         if self._last is None:
             self._last = self._whole.rest()
-        (rank, world_size), splitter = self._ordering.ranks, self._ordering.splitter
+        (rank, world_size), splitter = self._ordering.share, self._ordering.splitter
         batches = _without_first([list(task.indices) for _, task in self._last], split.used)
         step = splitter(batches, world_size) if batches and splitter else batches[:world_size]
         self._split = Split(split.number + len(step), split.used + sum(map(len, step)))
@@ -71,7 +78,7 @@ class RankShare(Schedule):
 
     def skip(self, tasks: int) -> None:
         quick = max(tasks - 2, 0)  # The last two steps may be split.
-        self._whole.skip(quick * self._ordering.ranks.world_size)
+        self._whole.skip(quick * self._ordering.share.world_size)
         super().skip(tasks - quick)
 
     def snapshot(self) -> SourcePosition:
@@ -94,12 +101,12 @@ class RankShare(Schedule):
         return self._whole.order_digest()
 
     def _steps_in(self, batches: int) -> int:
-        rank, world_size = self._ordering.ranks
+        rank, world_size = self._ordering.share
         extra = {"pad": world_size - 1, "drop": 0, "keep": world_size - 1 - rank}
         return (batches + extra[self._ordering.last_step]) // world_size
 
     def length(self, stock_length: Callable[[], int]) -> int:
-        return self._steps_in(stock_length())
+        return self._steps_in(self._whole.length(stock_length))
 
     def count_left(self, position: Position) -> int | None:
         left = self._whole.count_left(position)
@@ -110,7 +117,7 @@ class RankShare(Schedule):
         return left is not None and left <= 0
 
     def workers_for(self, task: Task, count: int) -> Sequence[int]:
-        step = task.number // self._ordering.ranks.world_size
+        step = task.number // self._ordering.share.world_size
         return super().workers_for(task._replace(number=step), count)
 
     def fingerprint(self) -> Fingerprint:
@@ -119,8 +126,12 @@ class RankShare(Schedule):
         if plain_batching(self._ordering.sampler) is not None:
             del always["batch_size"]
         # A dataset's own state differs between the ranks, and so does data that is a rank's own.
-        is_own = self._source.has_position or self._ordering.keeper != self._ordering.ranks
-        return Fingerprint(always, within, key if is_own else ALL_RANKS)
+        is_own = self._source.has_position or self._ordering.keeper != self._ordering.share
+        # Release 0.3.0 read a Mix in lanes, and each rank's state has some of those lanes.
+        may_have_lanes = (
+            always["kind"] == "corpus" and self._ordering.keeper == self._ordering.share
+        )
+        return Fingerprint(always, within, key if is_own else ALL_RANKS, may_have_lanes)
 
     def _found_accessors(self) -> StateAccessors:
         return self._whole.accessors

@@ -19,7 +19,7 @@ from .rows import Places, RowReader, is_listed, note_index
 from .samples import Read
 from .status import PLACE, READING
 
-Waiting = Callable[[RowReader], None] | None
+Waiting = Callable[[], None] | None
 
 # How often a reader that waits for a sample looks for new tasks, and for the end of the loop.
 _POLL_SECONDS = 0.005
@@ -87,7 +87,7 @@ class ConcurrentRowReader(RowReader):
 
     def _look_around(self) -> None:
         if self._while_waiting is not None:
-            self._while_waiting(self)
+            self._while_waiting()
 
     def _result(self, call: Call) -> Result:
         while (result := call.wait(_POLL_SECONDS)) is None:

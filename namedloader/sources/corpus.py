@@ -99,6 +99,11 @@ class Corpus(NamedTuple):
     def has_only_rows(self) -> bool:
         return not any(isinstance(each, Files) for each in self.sources)
 
+    @property
+    def lengths(self) -> list[int]:
+        """Files are not counted in advance, so each of them is taken to hold one sample."""
+        return [len(each.paths if isinstance(each, Files) else each) for each in self.sources]
+
     def labelled(self, sample: Any, source: int) -> object:
         """Add the fields that `Mix(key=)` asks for. A list is one value, not a set of fields."""
         for key, name in self.labels[source] if sample is not None else ():

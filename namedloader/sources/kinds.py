@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -33,6 +34,8 @@ class Source:
     is_indexed: ClassVar[bool] = False
     #: Whether the dataset, and not the loader, decides what each rank and worker gets.
     divides_itself: ClassVar[bool] = False
+    #: Whether the tasks are those that the loader's `batch_sampler` or `sampler` gives.
+    follows_sampler: ClassVar[bool] = False
 
     @functools.cached_property
     def state_holder(self) -> Stateful | None:
@@ -62,6 +65,11 @@ class Source:
         With `concurrent_reads=`, several samples are made at once, so the loader cannot seed them.
         """
         return None if self.concurrent_reads else self.dataset
+
+    @property
+    def repeated_samples(self) -> int:
+        """If an epoch may read a sample more than once, how many different samples there are."""
+        return 0
 
     def present_position(self) -> SourcePosition | None:
         """Ask a dataset that is read in this process for its own state, if it has one."""
@@ -93,6 +101,7 @@ class IndexedSource(Source):
 
     is_batched: bool = True
     is_indexed = True
+    follows_sampler: ClassVar[bool] = True
 
     def calls_for(self, task: Task) -> int:
         is_one_call = bool(getattr(behind_subsets(self.dataset)[1], "__getitems__", None))
@@ -109,6 +118,29 @@ class IndexedSource(Source):
             return "finishing a batch of the epoch before"
         indices = task.indices if self.is_batched else [task.indices]
         return f"{_STAGES.get(place, 'reading')} the batch of indices {shown(indices)}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixSource(IndexedSource):
+    """A `Mix` of map-style datasets. An index holds the number of a source, and a key in it."""
+
+    shuffles: bool
+    follows_sampler = False
+
+    @property
+    def corpus(self) -> Corpus:
+        corpus: Corpus = self.dataset._corpus
+        return corpus
+
+    @property
+    def repeated_samples(self) -> int:
+        corpus = self.corpus
+        return sum(itertools.compress(corpus.lengths, corpus.weights))
+
+    def _sample_at(self, number: int, place: int, task: Task) -> str | None:
+        indices = task.indices if self.is_batched else [task.indices]
+        is_known = number == task.number and place < len(indices)
+        return self.corpus.described(indices[place]) if is_known else None
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from .corpus import Corpus, Files
 from .division import GOLDEN, RECORD_BITS, WHOLE
 from .host import Host
 from .kinds import CorpusSource
+from .mixed_rows import samples_in_order
 from .ranges import FileRanges, Ranges, RowRanges
 from .samples import Cursor, EndOfTask, Item, is_none
 from .shuffle_window import ShuffledSource, Unreadable
@@ -131,13 +132,16 @@ class Lane(Cursor):
 
 
 class CorpusDataset(IterableDataset[Any]):
-    """Outside a `NamedDataLoader`, a corpus has one lane for each worker and is not shuffled."""
+    """Outside a `NamedDataLoader`, a corpus divides itself among the workers, unshuffled."""
 
     _corpus: Corpus
 
     def __iter__(self) -> Iterator[Any]:
         info, corpus = get_worker_info(), self._corpus
         number, count = (0, 1) if info is None else (info.id, info.num_workers)
+        if corpus.has_only_rows:
+            yield from samples_in_order(corpus, number, count)
+            return
         source = CorpusSource(self, corpus=corpus, shuffles=False, seeds_reads=False)
         stage, plan = Stage(1, corpus.weights, 0), corpus.plan(count, None, False)
         ranges = open_ranges(source, Host(), Lanes(plan, (stage,), {number: LanePosition()}))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import numbers
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping, Sequence, Sized
+from typing import Any
 
 from torch.utils.data import IterableDataset
 
@@ -12,6 +14,7 @@ from ..foreign.inspection import Found, has_method
 from ..foreign.wrappers import Wrapper, set_epoch_of
 from .corpus import Corpus, Ending, Files, Rows, Until
 from .lane import CorpusDataset, corpus_of
+from .mix_order import MixOrder
 from .shards import Shards
 
 # A sample's index keeps seven bits for its source.
@@ -21,7 +24,7 @@ _LONGEST_EPOCH = 2**40
 
 
 class Mix(CorpusDataset, Wrapper):
-    """A stream that draws each sample from one of several sources.
+    """Draws each sample from one of several sources. It has a length if all of them have one.
 
     :param sources: by name, a map-style dataset, a :class:`Shards` or another Mix, and its weight.
     :param until: the epoch ends when the ``"first"`` source does, when ``"all"`` have been through
@@ -47,11 +50,25 @@ class Mix(CorpusDataset, Wrapper):
         if key is not None and not isinstance(key, str):
             raise TypeError(f"Mix's key= takes the name of the field to add, not {key!r}.")
         self.sources = dict(sorted(sources.items()))
-        self._corpus = _joined(self.sources, until, key)
+        self._corpus, self._key = _joined(self.sources, until, key), key
         _require_drawable(self._corpus)
 
     def _members(self) -> list[Found]:
         return [(f".sources[{name!r}][0]", source) for name, (source, _) in self.sources.items()]
+
+    def _with_members(self, members: Sequence[Any]) -> Mix:
+        clone, entries = copy.copy(self), zip(self.sources.items(), members, strict=True)
+        clone.sources = {name: (member, weight) for (name, (_, weight)), member in entries}
+        clone._corpus = _joined(clone.sources, self._corpus.ending.until, self._key)
+        return clone
+
+    def __len__(self) -> int:
+        if self._corpus.is_endless or not self._corpus.has_only_rows:
+            raise TypeError("a Mix has no length if it holds Shards, or if it never ends.")
+        return MixOrder(self._corpus, None).length
+
+    def __bool__(self) -> bool:
+        return True  # Otherwise Python would ask for the length.
 
     def set_epoch(self, epoch: int) -> None:
         """Pass the epoch on to each source that has this method."""
@@ -108,10 +125,8 @@ def _as_corpus(name: str, source: Shards | Mix | Rows) -> Corpus:
 
 
 def _require_drawable(corpus: Corpus) -> None:
-    """Files are not counted in advance, so each of them is taken to hold one sample."""
     total, draws = sum(corpus.weights), dict[str, float]()
-    for name, source, weight in zip(corpus.names, corpus.sources, corpus.weights, strict=True):
-        length = len(source.paths if isinstance(source, Files) else source)
+    for name, length, weight in zip(corpus.names, corpus.lengths, corpus.weights, strict=True):
         if weight and not length:
             raise ValueError(
                 f"the source {name!r} has no samples. Remove it, or give it the weight 0."

@@ -26,7 +26,7 @@ from .corpus import SOURCE_SHIFT, Files, source_seed
 from .division import RECORD_BITS, WHOLE, part_of, shuffled
 from .host import Host
 from .kinds import CorpusSource
-from .samples import LazyIndices, Read
+from .samples import LazyIndices
 from .scan import Claim, Entry, Failure, Scan
 from .status import PLACE, READING
 
@@ -211,9 +211,7 @@ class RowRanges(Ranges):
         self._rows.expect(block, keys)
         if self._reads_ahead and following.offset < end:
             self._rows.expect(following, self._keys_of(following.offset, end))
-        read = self._rows.read(block, keys, indices, places)
-        if not _has_each_row(read):
-            read = self._rows.read(block, keys, indices, places, one_by_one=True)
+        read = self._rows.read_each(block, keys, indices, places)
         return read.samples, read.failures or {}
 
     def _keys_of(self, offset: int, end: int) -> list[Any]:
@@ -241,11 +239,6 @@ class RowRanges(Ranges):
 
     def index_at(self, offset: int) -> object:
         return self._index_of(self._keys(offset // _SHUFFLED_AT_ONCE)[offset % _SHUFFLED_AT_ONCE])
-
-
-def _has_each_row(read: Read) -> bool:
-    """A dataset's `__getitems__` may fail, or may return a whole batch in the place of its rows."""
-    return type(read.samples) is list and len(read.samples) == len(read.indices)
 
 
 def _keys(chosen: Sequence[Any] | None, length: int, seed: int | None, number: int) -> list[Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from time import perf_counter
-from typing import Any, TypeGuard
+from typing import Any, Protocol, TypeGuard
 
 from ..errors import add_note
 from ..foreign.wrappers import behind_subsets, inner_indices
@@ -19,6 +19,16 @@ Places = Iterable[int] | None
 def is_listed(keys: object) -> TypeGuard[Collection[object]]:
     """Whether a batch's keys can be counted and gone through, any number of times."""
     return isinstance(keys, (list, tuple, range)) or getattr(keys, "ndim", 0) > 0
+
+
+class BatchReader(Protocol):
+    """Reads the samples that a task names. A ticket tells the tasks apart."""
+
+    def expect(self, ticket: Hashable, keys: Any, /, one_by_one: bool = False) -> None: ...
+
+    def read(self, ticket: Hashable, keys: Any, /, *, one_by_one: bool = False) -> Read: ...
+
+    def close(self) -> None: ...
 
 
 class RowReader:
@@ -70,6 +80,15 @@ class RowReader:
             return self._traced(error, keys, indices, places)
         self._host.timer.note(indices, perf_counter() - began)
         return Read(samples, indices)
+
+    def read_each(self, ticket: Hashable, keys: list[Any], indices: Any, places: Places) -> Read:
+        """Like `read`, but the samples are always a list with an entry for each key.
+
+        A dataset's `__getitems__` may fail, or may return a whole batch in the place of its rows.
+        """
+        read = self.read(ticket, keys, indices, places)
+        has_each_row = type(read.samples) is list and len(read.samples) == len(keys)
+        return read if has_each_row else self.read(ticket, keys, indices, places, one_by_one=True)
 
     def _way_to(self, keys: Any, one_by_one: bool) -> tuple[Any, list[Any] | None]:
         """Return the dataset to ask and the keys for it, or None for one call of `__getitems__`."""

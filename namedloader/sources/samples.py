@@ -16,6 +16,9 @@ T = TypeVar("T")
 # that its lane has from that source. It is a plain tuple because one is made for every sample.
 Item = tuple[Any, int, int, int]
 
+# By source of a Mix: a batch's samples, and its elements along the packed dimension.
+Counts = dict[str, tuple[int, int]]
+
 # A task ends after this many bad samples, so that the loop can apply its limit to an endless run.
 _MOST_SKIPPED_AT_ONCE = 1000
 
@@ -66,17 +69,17 @@ class LazyIndices(Sequence[object], Generic[T]):
     """The indices of some samples, each made only if an error or `index=` asks for it."""
 
     def __init__(self, index_of: Callable[[T], object], keys: Sequence[T]) -> None:
-        self._index_of, self._keys = index_of, keys
+        self._index_of, self.keys = index_of, keys
 
     def __len__(self) -> int:
-        return len(self._keys)
+        return len(self.keys)
 
     @overload
     def __getitem__(self, at: int) -> object: ...
     @overload
     def __getitem__(self, at: slice) -> list[object]: ...
     def __getitem__(self, at: int | slice) -> object:
-        keys, index_of = self._keys, self._index_of
+        keys, index_of = self.keys, self._index_of
         return list(map(index_of, keys[at])) if isinstance(at, slice) else index_of(keys[at])
 
 

@@ -25,12 +25,17 @@ _LABELS = {
     "source_names": "list of sources",
     "source_lengths": "length",
     "source_files": "list of files",
+    "is_in_lanes": "use of Shards, budget= or pack=",
     "record_files": "digest of the files",
 }
 
 
 class AnyOf(list[str]):
     """A value of a fingerprint that fits if any one of its items does."""
+
+
+class Overlapping(dict[str, object]):
+    """A value of a fingerprint for each source of a Mix, to which sources may come and go."""
 
 
 class Fingerprint(NamedTuple):
@@ -54,7 +59,8 @@ class Fingerprint(NamedTuple):
 
 def _require_same(label: str, stored: object, value: object) -> None:
     if isinstance(stored, dict) and isinstance(value, dict):
-        for name in stored | value:
+        is_open = isinstance(value, Overlapping)
+        for name in [n for n in value if n in stored] if is_open else stored | value:
             _require_same(
                 f"{label} of {name!r}" if name else label, stored.get(name), value.get(name)
             )

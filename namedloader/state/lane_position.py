@@ -52,7 +52,6 @@ class LaneReport(NamedTuple):
 
     lane: int
     position: LanePosition
-    counts: dict[str, tuple[int, int]]  # By source: the batch's samples, and packed elements.
     failed_files: tuple[tuple[str, int], ...]  # Each with its place among the skipped samples.
 
 

@@ -44,6 +44,17 @@ class Split(NamedTuple):
     used: int  # How many samples have been delivered, from the start of the position's next batch.
 
 
+class DrawnOrder(NamedTuple):
+    """What decides the rest of an epoch that the loader orders itself, with no sampler."""
+
+    seed: int
+    # A Mix has had its present weights since this position of the epoch.
+    first: int = 0
+    # For each source that the Mix has had in this epoch: its name, its present weight, and how many
+    # samples it had given before `first`.
+    sources: tuple[tuple[str, float, int], ...] = ()
+
+
 class SourcePosition(NamedTuple):
     """The place of a sampler, or of one copy of a dataset, in an epoch."""
 
@@ -63,6 +74,7 @@ class SourcePosition(NamedTuple):
     # Of a map-style dataset: the tasks since `state` come first. Later positions share the list.
     unsaved: list[Task] | None = None
     split: Split | None = None
+    drawn: DrawnOrder | None = None
 
     @property
     def covered(self) -> int:
@@ -147,6 +159,7 @@ class Position(NamedTuple):
     batch_sizes: BatchSizes = ()  # Under `ranks=`, where a resume may change the size.
     readings: SavedAttributes | None = None  # What decides the schedule's order, where known.
     lanes: Lanes | None = None  # Of a corpus, once its epoch has been planned.
+    bad_indices: frozenset[int] = frozenset()  # Those skipped, if an epoch may meet them again.
 
     def next_epoch(self, keeps_readers: bool, keeps_seed: bool) -> Position:
         return Position(

@@ -11,6 +11,7 @@ is one tuple of three plain values, under a key that says whose the position is.
 from __future__ import annotations
 
 import base64
+import contextlib
 import io
 import json
 import pickle
@@ -30,7 +31,16 @@ from .fingerprint import Fingerprint
 from .joined_lanes import merged
 from .lane_position import LanePlan, LanePosition, Lanes, Place, ShufflePosition, Stage
 from .own_state import HeldSamples, OwnState
-from .position import EpochSeeds, EpochStartState, Position, Resumption, SourcePosition, Split, Task
+from .position import (
+    DrawnOrder,
+    EpochSeeds,
+    EpochStartState,
+    Position,
+    Resumption,
+    SourcePosition,
+    Split,
+    Task,
+)
 
 STATE_VERSION = 3
 
@@ -38,6 +48,8 @@ State = dict[str, Any]
 
 ALL_RANKS = "all ranks"
 _KEY = re.compile(rf"rank \d+|{ALL_RANKS}")
+# What reading a damaged state may raise.
+_DAMAGE = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
 
 
 def key_of_rank(rank: int) -> str:
@@ -61,6 +73,7 @@ def state_of(resumption: Resumption, fingerprint: Fingerprint, ranks: Ranks) -> 
         "readers": [_stored_source(reader, objects) for reader in position.readers],
         "batches": position.batches,
         "skipped": position.skipped,
+        "bad_indices": sorted(position.bad_indices),
         "batch_sizes": position.batch_sizes,
         "readings": position.readings or {},
         "lanes": position.lanes and _stored_lanes(position.lanes, objects),
@@ -123,12 +136,14 @@ def _stored_source(position: SourcePosition, objects: list[object]) -> State:
         "earlier": None if earlier is None else _stored_source(earlier, objects),
         "epochs_since_state": position.epochs_since_state,
         "split": position.split,
+        "drawn": position.drawn,
         "unsaved": [[task.number, _kept(task.indices, objects), task.seed] for task in unsaved],
     }
 
 
 def _source(stored: State, objects: tuple[object, ...]) -> SourcePosition:
     digest, start, earlier = stored["digest"], stored["start"], stored["earlier"]
+    drawn = stored["drawn"]
     return SourcePosition(
         taken=stored["taken"],
         digest=None if digest is None else Digest(*digest),
@@ -141,6 +156,7 @@ def _source(stored: State, objects: tuple[object, ...]) -> SourcePosition:
         earlier=None if earlier is None else _source(earlier, objects),
         epochs_since_state=stored["epochs_since_state"],
         split=stored["split"] and Split(*stored["split"]),
+        drawn=drawn and DrawnOrder(drawn[0], drawn[1], tuple(map(tuple, drawn[2]))),
         unsaved=[Task(number, objects[at], seed) for number, at, seed in stored["unsaved"]],
     )
 
@@ -252,6 +268,7 @@ def _entry(entry: tuple[Any, ...]) -> tuple[Resumption, State]:
         skipped=stored["skipped"],
         batch_sizes=tuple((first, size) for first, size in stored["batch_sizes"]),
         readings=stored["readings"],
+        bad_indices=frozenset(stored["bad_indices"]),
         lanes=stored["lanes"] and _lanes(stored["lanes"], objects),
     )
     return Resumption(position, stored["last_epoch"]), stored
@@ -274,6 +291,13 @@ def joined(states: Sequence[Mapping[str, Any]], rank: int) -> Mapping[str, Any]:
     return {**own, "version": STATE_VERSION, "positions": positions}
 
 
+def holds_lanes(state: Mapping[str, Any]) -> bool:
+    """Whether the state is from within an epoch that is read in lanes."""
+    with contextlib.suppress(*_DAMAGE):  # `resumption_of` reports it.
+        return any(json.loads(text)["lanes"] for text, *_ in _entries(state).values())
+    return False
+
+
 def resumption_of(state: Mapping[str, Any], fingerprint: Fingerprint, ranks: Ranks) -> Resumption:
     version = state.get("version") if isinstance(state, Mapping) else None
     if type(version) is not int or not 1 <= version <= STATE_VERSION:
@@ -289,7 +313,7 @@ def resumption_of(state: Mapping[str, Any], fingerprint: Fingerprint, ranks: Ran
         )
         entries = _entries(state) if fingerprint.needs_all_ranks and version > 1 else {}
         others = {int(key[5:]): _entry(e) for key, e in entries.items() if key != ALL_RANKS}
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+    except _DAMAGE as error:
         raise ValueError(
             f"this loader state is incomplete or damaged ({error!r}). Pass all that state_dict() "
             "returned, unchanged."

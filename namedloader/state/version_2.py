@@ -39,7 +39,8 @@ def upgraded(entry: Sequence[Any]) -> tuple[dict[str, Any], Sequence[object]]:
                 source["digest"].append(True)  # A stream's digest left most batches out.
             for own in filter(None, (source["state"], source["opening_state"])):
                 own.append(None)  # No state was taken while a batcher held samples.
-            source["split"], source = None, source["earlier"]
+            source["split"], source["drawn"], source = None, None, source["earlier"]
+    stored["bad_indices"] = []
     for lane in stored["lanes"]["lanes"] if stored["lanes"] else ():
         lane["held_sources"], lane["held_ordinals"] = lane.pop("held")
         lane["taken"], lane["sources"] = lane.pop("draws"), lane.pop("feeds")
@@ -60,4 +61,4 @@ def upgraded_fingerprint(old: dict[str, Any]) -> dict[str, Any]:
             new["is_divided"] = bool(division)
         else:
             new[_KEYS.get(key, key)] = value
-    return new
+    return new | ({"is_in_lanes": True} if new.get("kind") == "corpus" else {})

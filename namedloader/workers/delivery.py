@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, Literal
 
-from ..sources.samples import Skipped
+from ..sources.samples import Counts, Skipped
 from ..sources.timing import Slow
 from ..state.lane_position import LaneReport
 from ..state.position import Changes
@@ -40,6 +40,7 @@ class Delivery:
     changes: Changes | None = None  # To the dataset's position, by this batch.
     is_filler: bool = False
     lane: LaneReport | None = None
+    counts: Counts | None = None
     grown_bytes: int = 0  # Of the worker's private memory, if that keeps growing.
     # The fields from here on do not cross to another process as they are.
     error: BaseException | None = None

@@ -125,6 +125,8 @@ class Fetcher:
         elif read.error is None:
             self._collate(task, read, delivery)
         delivery.is_filler = task.is_filler or delivery.outcome == "nothing"
+        if read.error is None and not delivery.is_filler:
+            delivery.counts = self._reader.source_counts(read)
         if delivery.outcome == "nothing" and self._batching.fills:
             self._fill(task, delivery)
         if read.error is not None:
