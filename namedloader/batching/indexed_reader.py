@@ -56,7 +56,7 @@ class IndexedReader(Reader):
     def randomness(self, task: Task) -> AbstractContextManager[object]:
         if task.seed is None:
             return UNSEEDED
-        indices = task.indices if self._batching.is_batched else [task.indices]
+        indices = self._source.keys_of(task) if self._batching.is_batched else [task.indices]
         return self._host.seeding(task.seed, indices)
 
     def read(self, task: Task) -> Read:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import bisect
 
-from ..collate.context import CollateError
 from ..collate.packed import PackCollate, PackedSamples
-from ..collate.pieces import Pieces, piece_of
+from ..collate.pieces import Pieces, piece_of, too_long
 from ..sources.samples import Batch, Cursor, Item
 from ..tensor.containers import Path
 from .batchers import Batcher
@@ -37,22 +36,13 @@ class Packer(Batcher):
             try:
                 size = size_of(item[0], lambda: self._index_of(item))
                 if size > pack.length and not pack.split:
-                    raise self._too_long(item, size)
+                    raise too_long(pack, self._index_of(item), size)
             except Exception as error:
                 self._cursor.reject(self._index_of(item), error)
                 continue
             held.append(item)
             sizes.append(size)
             total += size
-
-    def _too_long(self, item: Item, size: int) -> CollateError:
-        pack, index = self._pack, self._index_of(item)
-        error = CollateError(
-            f"sample {index} has size {size} along {pack.dim!r}, more than a row of {pack.length}. "
-            "Raise Pack's length, pass split=True, or shorten the sample or leave it out."
-        )
-        error.index = index
-        return error
 
     def _batch(
         self, items: list[Item], sizes: list[int], filled: list[int], continued: int = 0

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 
+import numpy as np
+from torch import Tensor
+
+from ..tensor.arrays import Array
 from ..tensor.names import validated
+from .row_layout import RowLayout
 
 # Attention kernels count a batch's elements in an int32.
 MOST_ELEMENTS = 2**31 - 1
@@ -28,6 +34,8 @@ class Pack:
     :param first: mirrors the sample, with what overwrites each segment's first element and fills
         that field's padding: ``{"labels": -100}``.
     :param value: what fills other padding. A number, or a structure that mirrors the sample.
+    :param sizes: each sample's size along `dim`, for a map-style dataset. The loader then plans
+        the epoch's rows in advance, so it has a length and ``batch_at``.
     """
 
     dim: str
@@ -40,6 +48,7 @@ class Pack:
     mask: str | None = None
     first: object = None
     value: object = 0
+    sizes: Sequence[int] | Array | Tensor | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.dim, str):
@@ -60,3 +69,27 @@ class Pack:
                 raise TypeError(
                     f"Pack's {option}= is a number or mirrors the sample, but got {given!r}."
                 )
+        if self.sizes is not None:
+            vars(self)["sizes"] = _checked_sizes(self.sizes)
+
+    @functools.cached_property
+    def _layout(self) -> RowLayout:
+        return RowLayout(np.asarray(self.sizes), self.length, self.split)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_layout"}
+
+
+def _checked_sizes(given: Sequence[int] | Array | Tensor) -> Array:
+    sizes = np.asarray(given if hasattr(given, "__array__") else list(given))
+    if sizes.ndim != 1 or (sizes.size and sizes.dtype.kind not in "iu"):
+        raise ValueError(
+            f"Pack's sizes= needs one integer for each sample, but has sizes {sizes.shape} of "
+            f"{sizes.dtype}."
+        )
+    if len(wrong := np.flatnonzero((sizes < 0) | (sizes > MOST_ELEMENTS))):
+        raise ValueError(
+            f"Pack's sizes= gives {sizes[wrong[0]]} for sample {wrong[0]}. A size is an integer "
+            "from 0 to 2**31 - 1."
+        )
+    return sizes.astype(np.int64)

@@ -13,7 +13,8 @@ from ..caching import remember
 from ..tensor.arrays import is_data_array, is_xarray_dataset
 from ..tensor.carriers import names_of
 from ..tensor.containers import Attribute, Path, items_of, kind_of, rebuilt
-from .context import describe_field
+from .context import CollateError, describe_field
+from .pack import Pack
 from .packed import PackCollate
 
 
@@ -98,3 +99,12 @@ def _sliced(field: Any, axis: int, part: slice) -> object:
     if axis and isinstance(field, (list, tuple)):
         return [_sliced(inner, axis - 1, part) for inner in field]
     return field[(*[slice(None)] * axis, part) if axis else part]
+
+
+def too_long(pack: Pack, index: object, size: int) -> CollateError:
+    error = CollateError(
+        f"sample {index} has size {size} along {pack.dim!r}, more than a row of {pack.length}. "
+        "Raise Pack's length, pass split=True, or shorten the sample or leave it out."
+    )
+    error.index = index
+    return error

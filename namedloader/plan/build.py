@@ -17,6 +17,7 @@ from ..batching.indexed_reader import IndexedReader
 from ..batching.lane_reader import LaneReader
 from ..batching.mix_reader import MixReader
 from ..batching.packers import FittingPacker, SplittingPacker
+from ..batching.planned_reader import PlannedReader
 from ..batching.reader import Batching, Reader
 from ..batching.stream_reader import StreamReader
 from ..collate.budget import Sizing
@@ -32,11 +33,19 @@ from ..schedule.last_steps import Splitter, by_halving, evenly
 from ..schedule.mixture import MixSchedule
 from ..schedule.ordering import Ordering, Schedule
 from ..schedule.permutation import PermutationSchedule, is_plain
+from ..schedule.planned_rows import PlannedRowSchedule
 from ..schedule.rank_share import RankShare
 from ..schedule.sampler import SamplerSchedule, SamplerSteps
 from ..schedule.turns import StreamSchedule
 from ..sources.corpus import Corpus
-from ..sources.kinds import CorpusSource, IndexedSource, MixSource, Source, StreamSource
+from ..sources.kinds import (
+    CorpusSource,
+    IndexedSource,
+    MixSource,
+    PlannedSource,
+    Source,
+    StreamSource,
+)
 from ..sources.lane import corpus_of
 from ..sources.samples import Cursor
 from ..workers.duplicates import StreamWatch, Watch
@@ -79,6 +88,13 @@ def _plan(loader: Loader, options: Options, indexes_mix: bool) -> Plan:
     if indexes_mix:
         source = MixSource(*reading, is_batched=is_batched, shuffles=options.shuffles_corpus)
         reader, schedule, whole = MixReader, RankShare, MixSchedule
+    elif (pack := options.pack) is not None and pack.sizes is not None:
+        is_whole = not is_stream and _gives_each_index_once(loader.sampler, dataset)
+        refusals.require_plannable(pack, dataset, is_whole, options.max_skipped > 0)
+        shuffles = type(loader.sampler) is data.RandomSampler
+        generator = getattr(loader.sampler, "generator", None) or generator
+        source = PlannedSource(*reading, pack=pack, shuffles=shuffles)
+        reader, schedule, whole = PlannedReader, RankShare, PlannedRowSchedule
     elif corpus is not None or (options.pack is not None and not is_stream):
         reader, schedule, shuffles = LaneReader, LaneSchedule, options.shuffles_corpus
         if corpus is None:

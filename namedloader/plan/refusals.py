@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from torch.utils import data
 
 from .._torch_private import index_sampler
 from ..batching.budget_sampler import BudgetBatches
 from ..collate.budget import Budget
 from ..collate.collator import collator_behind
-from ..collate.pack import MOST_ELEMENTS
+from ..collate.pack import MOST_ELEMENTS, Pack
+from ..collate.pieces import too_long
 from ..foreign.inspection import length_of
 from ..foreign.wrappers import layers_of
 from ..limits import memory_limit
@@ -81,6 +83,25 @@ def _require_packable(loader: data.DataLoader[Any], length: int) -> None:
             "different numbers of rows. Drop the sampler, and pass shuffle= and ranks='auto'. If "
             "Lightning has added it, pass use_distributed_sampler=False to the Trainer."
         )
+
+
+def require_plannable(
+    pack: Pack, dataset: object, gives_each_index_once: bool, may_skip: bool
+) -> None:
+    if not gives_each_index_once:
+        raise ValueError(
+            "Pack's sizes= plans an epoch in which each sample of one map-style dataset comes "
+            "once, so it takes no sampler, Mix or stream. Drop sizes=, or pass shuffle= instead."
+        )
+    sizes = np.asarray(pack.sizes)
+    if len(sizes) != length_of(dataset):
+        raise ValueError(
+            f"Pack's sizes= needs one size for each of the {length_of(dataset)} samples, but has "
+            f"{len(sizes)}."
+        )
+    if not (pack.split or may_skip) and sizes.max(initial=0) > pack.length:
+        index = int(np.argmax(sizes > pack.length))
+        raise too_long(pack, index, int(sizes[index]))
 
 
 def require_fit_parts(

@@ -178,7 +178,7 @@ class TasksInFlight:
                 indices=[each for at, each in enumerate(task.indices) if at != place]
             )
             slot.deaths = 0
-            return "It is the second time, so from here on that sample is left out."
+            return f"It is the second time, so from here on that {source.item_name} is left out."
         return "It is the second time, so from here on that batch is left out."
 
     def note_end(self, slot: Slot) -> None:

@@ -13,9 +13,6 @@ from ..rng.generators import derived
 from ..state.position import Position, Resumption, SourcePosition, Task
 from .ordering import IndexedSchedule, Step, batches_in, items_before, plain_batching
 
-# NumPy's cost for each call is then small beside that for each index.
-_BLOCK_INDICES = 8192
-
 
 def _inner(sampler: object) -> object:
     batching = plain_batching(sampler)
@@ -33,6 +30,8 @@ def is_plain(sampler: object) -> bool:
 
 class PermutationSchedule(IndexedSchedule):
     """Works out any batch from its number, so a rank pays for its own batches alone."""
+
+    _block_items = 8192  # NumPy's cost for each call is then small beside that for each index.
 
     @property
     def _is_shuffled(self) -> bool:
@@ -98,7 +97,7 @@ class PermutationSchedule(IndexedSchedule):
         number = self._taken + (rank if rank < count else 0)
         if number not in self._block:
             own = range(number, self._end, world_size)
-            self._block = self._indices_of(own[: max(_BLOCK_INDICES // self._size, 1)])
+            self._block = self._indices_of(own[: max(self._block_items // self._size, 1)])
         indices = self._block.pop(number)
         seed = None if self._batch_seed is None else derived(self._batch_seed, number)
         self._taken += count

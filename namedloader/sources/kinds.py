@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from ..collate.pack import Pack
 from ..foreign.inspection import Stateful, is_stateful
 from ..foreign.wrappers import behind_subsets, state_holder, with_members
 from ..ranks import ALONE, Ranks
@@ -36,6 +37,8 @@ class Source:
     divides_itself: ClassVar[bool] = False
     #: Whether the tasks are those that the loader's `batch_sampler` or `sampler` gives.
     follows_sampler: ClassVar[bool] = False
+    #: What `batch_size` counts.
+    item_name: ClassVar[str] = "sample"
 
     @functools.cached_property
     def state_holder(self) -> Stateful | None:
@@ -76,6 +79,10 @@ class Source:
         state = own_state(1, source=self.state_holder)
         return None if state is None else SourcePosition(1).with_state(state)
 
+    def keys_of(self, task: Task) -> object:
+        """Return the indices that a task reads."""
+        return task.indices
+
     def calls_for(self, task: Task) -> int:
         """How many calls of the dataset read the task's batch."""
         return 1
@@ -105,8 +112,8 @@ class IndexedSource(Source):
 
     def calls_for(self, task: Task) -> int:
         is_one_call = bool(getattr(behind_subsets(self.dataset)[1], "__getitems__", None))
-        is_many = self.is_batched and not is_one_call and is_listed(task.indices)
-        return len(task.indices) if is_many else 1
+        keys = self.keys_of(task)
+        return len(keys) if self.is_batched and not is_one_call and is_listed(keys) else 1
 
     def _sample_at(self, number: int, place: int, task: Task) -> str | None:
         indices = task.indices if self.is_batched else [task.indices]
@@ -141,6 +148,31 @@ class MixSource(IndexedSource):
         indices = task.indices if self.is_batched else [task.indices]
         is_known = number == task.number and place < len(indices)
         return self.corpus.described(indices[place]) if is_known else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlannedSource(IndexedSource):
+    """A map-style dataset under `Pack(sizes=)`. A task names rows, each with its samples' parts."""
+
+    pack: Pack
+    shuffles: bool
+    follows_sampler = False
+    item_name = "row"
+
+    @property
+    def repeated_samples(self) -> int:
+        return len(self.dataset)  # A sample may go on in the next batch.
+
+    def keys_of(self, task: Task) -> object:
+        return [index for row in task.indices for index, _, _ in row]
+
+    def _sample_at(self, number: int, place: int, task: Task) -> str | None:
+        if number != task.number or place >= len(task.indices):
+            return None
+        return f"one of the indices {shown([index for index, _, _ in task.indices[place]])}"
+
+    def _doing_batch(self, number: int, place: int, task: Task) -> str:
+        return super()._doing_batch(number, place, task._replace(indices=self.keys_of(task)))
 
 
 @dataclass(frozen=True)

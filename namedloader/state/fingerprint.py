@@ -26,6 +26,7 @@ _LABELS = {
     "source_lengths": "length",
     "source_files": "list of files",
     "is_in_lanes": "use of Shards, budget= or pack=",
+    "pack_sizes": "checksum of Pack's sizes=",
     "record_files": "digest of the files",
 }
 

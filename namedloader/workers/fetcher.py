@@ -40,7 +40,7 @@ class Fetcher:
         coming: Coming = tuple,
     ) -> None:
         source, batching = recipe.source, recipe.batching
-        self._dataset, self._batching = source.dataset, batching
+        self._source, self._batching = source, batching
         self._worker, self._status = worker, status
         is_private = allocate is not None
         self._warned: set[str] = set()
@@ -167,7 +167,8 @@ class Fetcher:
             except Exception as error:
                 if not failed:  # Otherwise a sample that is about to be left out may be to blame.
                     if task.indices is not None and vars(error).get("index") is None:
-                        add_note(error, f"The sampler had asked for {shown(task.indices)}.")
+                        asked = shown(self._source.keys_of(task))
+                        add_note(error, f"The sampler had asked for {asked}.")
                     read.error = error
             context.indices = None  # They may refer to the source, which refers to the context.
             if not failed:
@@ -191,7 +192,7 @@ class Fetcher:
             shape = (len(read.indices),) if batching.is_batched else ()
             array = np.full(shape, FILLER, np.int64)
         else:
-            array = index_array(read.indices, self._dataset)
+            array = index_array(read.indices, self._source.dataset)
             array = array if batching.is_batched else array.reshape(array.shape[1:])
         array = np.append(array, [FILLER] * missing) if missing else array
         is_as_list = batching.collator is not None and specs_of(batching.collator).as_list is True
