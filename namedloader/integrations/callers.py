@@ -125,7 +125,7 @@ def _follow_lightning(loader: object, plan: Plan, history: History) -> None:
     combined = None if trainer is None else trainer.fit_loop._combined_loader
     is_fitted = combined is not None and any(each is loader for each in combined.flattened)
     history.frees_peeks = not is_fitted  # With limit_train_batches=1, an epoch is one batch.
-    if not is_fitted:
+    if combined is None or not is_fitted:
         return
     if setting_up and _trainer_within("fit_loop", "run") is None:
         # estimated_stepping_batches starts the loaders before any checkpoint has been loaded.

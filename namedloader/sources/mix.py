@@ -93,7 +93,7 @@ def _joined(
     members: Mapping[str, tuple[Shards | Mix | Rows, float]], until: Until, key: str | None
 ) -> Corpus:
     """The sources of a Mix within this one become sources of its own, named "outer/inner"."""
-    names, sources, weights, labels = [], list[Files | Rows](), [], []
+    names, sources, weights, labels = list[str](), list[Files | Rows](), [], []
     parts: list[int | Ending] = []
     for name, (member, weight) in members.items():
         inner, weight = _as_corpus(name, member), _weight(name, weight)

@@ -126,7 +126,7 @@ class Stream(IterableDataset):
         ({"a": ([1], float("nan"))}, {}, ValueError, "weight of 'a'"),
         ({"a": ([1], 0)}, {}, ValueError, "every weight"),
         ({"a": (Stream(), 1)}, {}, TypeError, "Pass Shards"),
-        ({"a": (Mix({"b": ([1], 1)}), 1)}, {}, TypeError, "Pass Shards"),
+        ({"a": (Mix({"b": ([1], 1)}), 1), "a/b": ([1], 1)}, {}, ValueError, "named 'a/b'"),
         ({"a": ([1], 1)}, {"until": "last"}, ValueError, "until="),
     ],
 )

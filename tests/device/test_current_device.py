@@ -33,6 +33,8 @@ def test_reading_threads_have_the_loops_device(accelerator, cls, options):
 
 
 def test_another_ranks_batch_arrives_on_this_ranks_device(accelerator):
+    if accelerator.type == "fake":
+        pytest.skip("torch.save cannot copy a storage of the fake accelerator")
     sent = lockstep.pickled({"x": torch.ones(2).to(accelerator.type), "id": torch.arange(2)})
     torch.accelerator.set_device_index(accelerator.index)
     batch = lockstep.unpickled_here(sent)

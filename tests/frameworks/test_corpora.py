@@ -200,3 +200,15 @@ def check_all(folder, devices):
 def test_one_process(tmp_path):
     write_files(tmp_path)
     check_all(tmp_path, 1)
+
+
+@pytest.mark.parametrize("split", [True, False])
+def test_the_trainer_counts_the_epochs_of_planned_rows(split, tmp_path):
+    rows = [document(number) for file in FILES for number in file]
+    pack = Pack("t", 6, split=split, sizes=[len(row["x"]) for row in rows])
+    options = {"names": NAMES, "pack": pack, "shuffle": True}
+    trainer = trainer_of(tmp_path, dataset=rows, steps=-1, loader_options=options)
+    trainer.args.num_train_epochs, trainer.args.save_strategy = 2, "no"
+    trainer.train()
+    assert elements(trainer.model.seen) == sorted(ELEMENTS * 2)
+    assert trainer.state.global_step == 2 * len(trainer.get_train_dataloader())

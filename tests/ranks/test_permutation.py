@@ -65,7 +65,8 @@ def test_each_order_of_four_is_as_likely():
 
 def test_a_billion_indices_take_no_memory():
     def make(rank, count):
-        return NamedDataLoader(range(10**9), 32, shuffle=True, ranks=(rank, count))
+        # One step of so many ranks goes to the epoch's end. Splitting would list that whole step.
+        return NamedDataLoader(range(10**9), 32, shuffle=True, ranks=(rank, count), uneven="pad")
 
     batches = 10**9 // 32
     tracemalloc.start()

@@ -86,7 +86,9 @@ def fingerprint_in(state):
 @pytest.mark.parametrize("name", LOADERS)
 def test_every_argument_that_is_checked_today_is_found_in_the_old_state(name):
     """A key that the stored state lacks is taken to fit, so a renamed key would check nothing."""
-    present = fingerprint_in(LOADERS[name][0]().state_dict())
+    loader = LOADERS[name][0]()
+    loader.load_state_dict(STORED[name][0]["state"])  # A Mix then describes itself as in lanes.
+    present = fingerprint_in(loader.state_dict())
     stored = upgraded_fingerprint(fingerprint_in(STORED[name][0]["state"]))
     assert stored == {key: value for key, value in present.items() if value != {}}
     assert all(map(str.isidentifier, present))
@@ -102,3 +104,18 @@ def test_pickled_objects_open():
 def test_a_pickle_finds_a_moved_class_before_the_package_is_imported():
     source = "import pickle; print(pickle.loads(b'cnamedloader.data.shared_list\\nSharedList\\n.'))"
     assert run_python("-c", source) == "<class 'namedloader.SharedList'>\n"
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_mix_is_indexed_from_the_epoch_after_the_stored_one(workers):
+    states = [each["state"] for each in STORED["mix of rows"]]
+    for make, stored in zip(LOADERS["mix of rows"], STORED["mix of rows"], strict=True):
+        loader, later, fresh = make(), make(), make()
+        vars(loader).update(num_workers=workers, persistent_workers=workers > 0)
+        loader.load_state_dict(states)
+        batches = iter(loader)
+        first = listed(itertools.islice(batches, 2))
+        later.load_state_dict(loader.state_dict())
+        assert first + listed(later) == first + listed(batches) == stored["left"]
+        fresh.set_epoch(stored["state"]["epoch"] + 1)
+        assert listed(loader) == listed(later) == listed(fresh)
