@@ -212,3 +212,22 @@ def test_the_trainer_counts_the_epochs_of_planned_rows(split, tmp_path):
     trainer.train()
     assert elements(trainer.model.seen) == sorted(ELEMENTS * 2)
     assert trainer.state.global_step == 2 * len(trainer.get_train_dataloader())
+
+
+def test_each_framework_runs_and_resumes_an_indexed_mix(tmp_path):
+    def rows(first, count):
+        return [
+            {"x": torch.tensor([first + n + 1.0]), "labels": torch.zeros(1)} for n in range(count)
+        ]
+
+    mix = Mix({"a": (rows(0, 14), 2), "b": (rows(100, 9), 1)})
+    whole = epochs_of(NamedDataLoader(mix, 4, **SHUFFLED))
+    assert fit(1, NamedDataLoader(mix, 4, **SHUFFLED), tmp_path) == whole
+    assert fit(1, NamedDataLoader(mix, 4, **SHUFFLED), None, tmp_path / "step=3.ckpt") == whole[3:]
+    prepared = prepare(accelerator_with(), NamedDataLoader(mix, 4, **SHUFFLED))
+    assert values(skip_first_batches(prepared, 2)) == whole[2 : len(prepared)]
+    for start, rest in [(None, whole), (str(tmp_path / "checkpoint-3"), whole[3:])]:
+        trainer = trainer_of(tmp_path, dataset=mix, steps=-1, loader_options=SHUFFLED)
+        trainer.args.num_train_epochs = 2
+        trainer.train(start)
+        assert trainer.model.seen == rest
