@@ -201,6 +201,15 @@ class CorpusSource(Source):
     seeds_reads: bool  # False in threads, which share the global generators.
 
     @property
+    def repeated_samples(self) -> int:
+        """A lane waits for a good sample from the source that is due, so the shortest one
+        counts."""
+        corpus = self.corpus
+        if not (corpus.has_only_rows and corpus.ending.may_repeat):
+            return 0
+        return min(itertools.compress(corpus.lengths, corpus.weights))
+
+    @property
     def dataset_to_seed(self) -> None:
         """A corpus seeds its transforms itself, for each block of samples that it reads."""
         return None

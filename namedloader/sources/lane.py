@@ -118,6 +118,7 @@ class Lane(Cursor):
             if (items := self._sources[at].catch_up(position, held)) is not None:
                 return items
             offset = max(position.end.offset - 1, position.start.offset)
+            offset += position.end.pass_number * self._ranges[at].pass_stride
             fault = f"it has other samples near {self._ranges[at].index_at(offset)!r}"
         except Unreadable as unreadable:
             index, cause = self._explained(unreadable)

@@ -30,7 +30,8 @@ _BITS = 31
 def _taken(positions: Count, rate: int) -> Count:
     """Return how many of so many positions a source with this rate takes."""
     high, low = positions >> _BITS, positions & ((1 << _BITS) - 1)
-    return high * rate + ((low * rate + (1 << _BITS - 1)) >> _BITS)
+    taken: Count = high * rate + ((low * rate + (1 << _BITS - 1)) >> _BITS)
+    return taken
 
 
 def _rates(weights: Sequence[float]) -> list[tuple[int, int]]:

@@ -52,6 +52,7 @@ class Ranges:
 
     shuffle_window = _BLOCK  # How many samples a lane takes at a time.
     is_read_in_order = False  # If so, each shuffle window is read ahead, and is shuffled.
+    pass_stride = 0  # What each pass adds to an offset, if the passes differ in their order.
 
     def __post_init__(self) -> None:
         corpus, plan, number = self.source.corpus, self.lanes.plan, self.number
@@ -71,7 +72,10 @@ class Ranges:
         raise NotImplementedError
 
     def index_at(self, offset: int) -> object:
-        """Return a sample's index, which is the same in every epoch."""
+        """Return a sample's index, which is the same in every epoch.
+
+        :param offset: includes `pass_stride` for each earlier pass.
+        """
         raise NotImplementedError
 
     def block_states(self, lane: int, start: Place) -> BlockStates:
@@ -180,6 +184,7 @@ class RowRanges(Ranges):
         self._states = {lane: dict(start.block_states) for lane, start in self._starts.items()}
         self._reads_ahead = self.calls is not None and source.state_holder is None
         keys = functools.partial(_keys, self.lanes.keys, self._cuts[-1], self._order_seed)
+        self.pass_stride = self._cuts[-1] if self.lanes.plan.reshuffles else 0
         self._keys = functools.lru_cache(maxsize=2 * self.lanes.plan.count)(keys)
 
     def close(self) -> None:
@@ -204,20 +209,22 @@ class RowRanges(Ranges):
             yield entries
 
     def _read(self, block: Place, end: int) -> tuple[list[object], dict[int, Exception]]:
-        keys = self._keys_of(block.offset, end)
+        keys = self._keys_of(block, end)
         indices = LazyIndices(self._index_of, keys)
         places = [self._first_index + k if type(k) is int and k >= 0 else READING for k in keys]
         following = Place(block.pass_number, block.offset + len(keys))
         self._rows.expect(block, keys)
         if self._reads_ahead and following.offset < end:
-            self._rows.expect(following, self._keys_of(following.offset, end))
+            self._rows.expect(following, self._keys_of(following, end))
         read = self._rows.read_each(block, keys, indices, places)
         return read.samples, read.failures or {}
 
-    def _keys_of(self, offset: int, end: int) -> list[Any]:
-        """Return the keys from this offset to the end of its block."""
+    def _keys_of(self, place: Place, end: int) -> list[Any]:
+        """Return the keys from this place to the end of its block."""
+        offset, pass_number = place.offset, place.pass_number if self.pass_stride else 0
         number, first = divmod(offset, _SHUFFLED_AT_ONCE)
-        return self._keys(number)[first : first + min(_BLOCK - offset % _BLOCK, end - offset)]
+        count = min(_BLOCK - offset % _BLOCK, end - offset)
+        return self._keys(pass_number, number)[first : first + count]
 
     @contextlib.contextmanager
     def _own_state(self, lane: int, block: Place) -> Iterator[None]:
@@ -238,10 +245,14 @@ class RowRanges(Ranges):
         return tuple(states.items())
 
     def index_at(self, offset: int) -> object:
-        return self._index_of(self._keys(offset // _SHUFFLED_AT_ONCE)[offset % _SHUFFLED_AT_ONCE])
+        pass_number, offset = divmod(offset, self.pass_stride) if self.pass_stride else (0, offset)
+        return self._index_of(self._keys_of(Place(pass_number, offset), offset + 1)[0])
 
 
-def _keys(chosen: Sequence[Any] | None, length: int, seed: int | None, number: int) -> list[Any]:
+def _keys(
+    chosen: Sequence[Any] | None, length: int, seed: int | None, pass_number: int, number: int
+) -> list[Any]:
+    seed = derived(seed, pass_number) if pass_number and seed is not None else seed
     positions = range(length)[number * _SHUFFLED_AT_ONCE :][:_SHUFFLED_AT_ONCE]
     keys = (
         shuffled(positions, length, seed)

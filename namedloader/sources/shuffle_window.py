@@ -59,12 +59,13 @@ class ShuffledSource:
 
     def _next_window(self) -> list[Item]:
         ranges, start = self._ranges, self._place
+        shift = start.pass_number * ranges.pass_stride
         while len(self._ahead) < ranges.shuffle_window and self._read_chunk():
             pass
         if len(self._ahead) < ranges.shuffle_window and self._failure is not None:
             failure, self._failure = self._failure, None
             self._failed.add(Place(start.pass_number, failure.offset))
-            raise Unreadable(self._number, failure)
+            raise Unreadable(self._number, failure._replace(offset=shift + failure.offset))
         entries = self._ahead[: ranges.shuffle_window]
         del self._ahead[: ranges.shuffle_window]
         if not entries:
@@ -78,7 +79,7 @@ class ShuffledSource:
         self._starts.append((start, self._formed))
         numbered = enumerate(entries, self._formed)
         self._formed += len(entries)
-        return [(sample, self._number, offset, n) for n, (sample, offset) in numbered][::-1]
+        return [(sample, self._number, shift + offset, n) for n, (sample, offset) in numbered][::-1]
 
     def position(self, oldest_held: int | None) -> ShufflePosition:
         """:param oldest_held: the lowest ordinal that has been taken, and is in no batch yet."""

@@ -61,6 +61,7 @@ class LanePlan(NamedTuple):
     count: int  # type: ignore[assignment]
     seed: int | None
     cuts: tuple[tuple[int, ...], ...]  # For each source.
+    reshuffles: bool = True  # Whether each pass over a dataset has an order of its own.
 
 
 class Stage(NamedTuple):

@@ -190,7 +190,9 @@ def _lanes(stored: State, objects: tuple[object, ...]) -> Lanes:
         return LanePosition(each["turns"], each["has_ended"], each["taken"], sources, *held)
 
     return Lanes(
-        LanePlan(stored["count"], stored["seed"], tuple(map(tuple, stored["cuts"]))),
+        LanePlan(
+            stored["count"], stored["seed"], tuple(map(tuple, stored["cuts"])), stored["reshuffles"]
+        ),
         tuple(Stage(n, tuple(w), first, tuple(steps)) for n, w, first, steps in stored["stages"]),
         {each["lane"]: lane(each) for each in stored["lanes"]},
         tuple(stored["failed_files"]),

@@ -41,6 +41,8 @@ def upgraded(entry: Sequence[Any]) -> tuple[dict[str, Any], Sequence[object]]:
                 own.append(None)  # No state was taken while a batcher held samples.
             source["split"], source["drawn"], source = None, None, source["earlier"]
     stored["bad_indices"] = []
+    if stored["lanes"]:
+        stored["lanes"]["reshuffles"] = False
     for lane in stored["lanes"]["lanes"] if stored["lanes"] else ():
         lane["held_sources"], lane["held_ordinals"] = lane.pop("held")
         lane["taken"], lane["sources"] = lane.pop("draws"), lane.pop("feeds")

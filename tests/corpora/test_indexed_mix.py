@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from namedloader import Mix, NamedDataLoader, Shards
+from namedloader import Mix, NamedDataLoader, Pack, Shards
 from support import Calls
 
 pytestmark = pytest.mark.filterwarnings("ignore:sample .* is skipped")
@@ -180,3 +180,30 @@ def test_a_stock_loader_gets_the_same_samples(workers):
     mix = mix_of({"a": 1, "b": 2}, "all")
     ours = flat(NamedDataLoader(mix, 4))
     assert sorted(flat(DataLoader(mix, 4, num_workers=workers))) == sorted(ours)
+
+
+def packed(dataset, **options):
+    """Packing makes it a Mix in lanes. A row holds one sample."""
+    options |= {"shuffle": True, "seed": 0, "index": "id", "names": {...: ("t",)}}
+    return NamedDataLoader(Mix({"a": (dataset, 1)}, until="never"), 4, pack=Pack("t", 1), **options)
+
+
+def test_in_lanes_too_each_pass_has_a_new_order():
+    loader, later = (packed([{"x": [n]} for n in range(64)]) for _ in range(2))
+    batches = iter(loader)
+    seen = list(itertools.islice(batches, 16 * 20))
+    assert all(batch["x"].flatten().tolist() == batch["id"].tolist() for batch in seen)
+    assert len({tuple(batch["id"].tolist()) for batch in seen}) > 300
+    assert Counter(flat(batch["id"] for batch in seen)) == dict.fromkeys(range(64), 20)
+    later.load_state_dict(loader.state_dict())
+    assert all(
+        a["id"].equal(b["id"]) for a, b in itertools.islice(zip(later, batches, strict=True), 40)
+    )
+
+
+def test_in_lanes_too_a_bad_sample_counts_once():
+    loader = packed(Calls(lambda i: {"x": [6 // (i - 2)]}, 20), max_skipped=1)
+    assert len(list(itertools.islice(loader, 100))) == 100
+    assert [index for index, _ in loader.stats().skipped] == [2]
+    with pytest.raises(Exception, match="of 'a' is None"):
+        next(iter(packed([None] * 3, max_skipped=20)))
