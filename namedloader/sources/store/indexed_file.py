@@ -11,12 +11,10 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
-import zlib
 
-from ..files import remote
 from ..files.data_file import DataFile
-from ..files.descriptors import OpenFile
 from .entries import VERSION, Entry, Summary
+from .open_records import OpenRecords
 from .storage_forms import StorageForm
 
 # For all datasets of a process together. Each file takes up to two descriptors.
@@ -37,40 +35,6 @@ class IndexedFile:
             return None
 
 
-class OpenRecords:
-    """Reads the bytes of one indexed file's records, from any thread."""
-
-    def __init__(self, indexed: IndexedFile) -> None:
-        self.name, address, _, _, self.is_remote = indexed.file
-        self._address, self._entry_path = address, indexed.entry_path
-        self._local: OpenFile | None = None
-        try:
-            self.entry = Entry(indexed.entry_path)
-        except FileNotFoundError:
-            raise OSError(
-                f"the index of {self.name} has been deleted since this Records was "
-                "made. Make the Records again."
-            ) from None
-
-    def read_file(self, offset: int, size: int) -> bytes:
-        if self.is_remote:
-            return remote.read_range(self._address, offset, size)
-        if self._local is None:
-            self._local = OpenFile(self._address)
-        return self._local.read(offset, size)
-
-    def kept(self, number: int) -> bytes:
-        """The bytes in the entry to which a row points."""
-        offset, size, crc, _ = self.entry.row(number)
-        return self.checked(self.entry.read(offset, size), crc)
-
-    def checked(self, data: bytes, crc: int) -> bytes:
-        if zlib.crc32(data) != crc:
-            raise OSError(
-                f"{self.name} has changed since it was indexed, or its index is damaged. Make the "
-                f"Records again. If this error stays, first delete {self._entry_path}."
-            )
-        return data
-
-
-open_records = functools.lru_cache(MOST_OPEN_FILES)(OpenRecords)
+@functools.lru_cache(MOST_OPEN_FILES)
+def open_records(indexed: IndexedFile) -> OpenRecords:
+    return OpenRecords(indexed.file, indexed.entry_path)

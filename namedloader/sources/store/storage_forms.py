@@ -7,7 +7,7 @@ import io
 import pickle
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -20,9 +20,7 @@ from ..formats.problems import BadFile
 from ..formats.tars import tar_members
 from .code_digest import digest_of_code
 from .entries import EntryWriter, Span
-
-if TYPE_CHECKING:
-    from .indexed_file import OpenRecords
+from .open_records import OpenRecords
 
 _ReadBytes = Callable[[int, int], bytes]
 
