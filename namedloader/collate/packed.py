@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import numbers
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from .._torch_private import subclasses_disabled
 from ..tensor.arrays import Array
+from ..tensor.containers import Kind
 from ..tensor.names import Names
 from ..tensor.parts import TensorMetadata, plain_data
 from .collator import NamedCollate, with_extras
@@ -19,9 +22,11 @@ from .column import Column, finished
 from .context import CollateContext, CollateError, Destination
 from .layout import Layout
 from .options import Concat, as_concats, as_pads
-from .pack import Pack
-from .plan import Field, completed
+from .pack import ATTENTION_MASK, Pack
+from .plan import Branch, Field, completed
 from .ragged import require_representable
+
+_UNSIGNED = (torch.uint8, torch.uint16, torch.uint32)
 
 
 class PackedSamples(list[object]):
@@ -47,6 +52,28 @@ def _segments(samples: PackedSamples, length: int) -> Segments:
     places = starts + (row_starts[:-1] - (ends - filled))[rows]
     bounds = {*places.tolist(), *row_starts.tolist(), *(row_starts[:-1] + filled).tolist()}
     return Segments(np.array(sorted(bounds)), samples.filled)
+
+
+def _is_negative(value: object) -> bool:
+    return isinstance(value, numbers.Real) and value < 0
+
+
+def _without_attention_mask(tree: object) -> object:
+    """Given that field, a model from transformers lets a row's samples attend to each other."""
+    if type(tree) is not Branch or type(mask := tree.fields.get(ATTENTION_MASK)) is not Column:
+        return tree
+    if not (plain_data(mask.result) == 1).all():
+        raise mask.error(
+            "it is not all ones, so a sample has padding of its own, which would be packed as "
+            "data. Tokenize without padding.",
+            next(at for at, each in enumerate(mask.tensors) if not (each == 1).all()),
+        )
+    if tree.kind is not Kind.MAPPING:  # A class declares its fields, so this one stays, as None.
+        return Branch(tree.template, tree.kind, tree.fields | {ATTENTION_MASK: None})
+    fields = {key: value for key, value in tree.fields.items() if key != ATTENTION_MASK}
+    template = copy.copy(tree.template) if isinstance(tree.template, MutableMapping) else {}
+    template.pop(ATTENTION_MASK, None)
+    return Branch(template, tree.kind, fields)
 
 
 class PackCollate(NamedCollate):
@@ -109,16 +136,10 @@ class PackCollate(NamedCollate):
         packed = [column for column in columns if self.pack.dim in column.naming.names]
         segments = _segments(samples, self.pack.length)
         with subclasses_disabled():
+            tree = _without_attention_mask(tree)
             for column in packed:
                 column.result = self._rows(column, segments, context)
             extras |= self._extras(packed[0], segments, context)
-        keys = [self.pack.mask, *(column.naming.path[-1:] for column in packed)]
-        if self.pack.positions and ("attention_mask" in keys or ("attention_mask",) in keys):
-            context.warn(
-                "attention mask",
-                "the packed batch has an attention_mask. Given one, a model from transformers lets "
-                "the samples of a row attend to each other. Leave that field out.",
-            )
         return completed(with_extras(tree, extras) if extras else tree)
 
     def _rows(self, column: Column, segments: Segments, context: CollateContext) -> Tensor:
@@ -129,6 +150,8 @@ class PackCollate(NamedCollate):
         )
         if value is None or (first is not None and isinstance(self.pack.value, numbers.Number)):
             value = first or 0
+        if joined.dtype in _UNSIGNED and any(_is_negative(each) for each in (value, first)):
+            joined = joined.to(torch.int64)
         for each in (value, first or 0):
             require_representable(column, each, joined.dtype, "Pack")
         shape = (len(filled), *joined.shape[:axis], length, *joined.shape[axis + 1 :])
