@@ -18,6 +18,11 @@ class Batcher:
     :param salt: the seed of any random choice that the batcher makes.
     """
 
+    # Whether `progress` has one number for each of the first held samples, and nothing else.
+    counts_used = False
+    # Whether samples that are too few for a whole batch stay held, to be joined with others.
+    keeps_rest = False
+
     def __init__(self, cursor: Cursor, salt: int) -> None:
         self._cursor, self._salt = cursor, salt
         self.held: list[Item] = []
@@ -57,32 +62,38 @@ class ByCount(Batcher):
         self._count, self._fewest_at_end = count, count if drop_last else 1
 
     def next_batch(self) -> Batch | None:
-        batch, self.held = self._cursor.next_batch(self.held, self._count - len(self.held)), []
-        return (
-            None if self._cursor.has_ended and len(batch.samples) < self._fewest_at_end else batch
-        )
+        cursor, count, held = self._cursor, self._count, self.held
+        if len(held) > count:  # The rests of several lanes have been joined.
+            self.held = held[count:]
+            return cursor.batch_of(held[:count])
+        batch = cursor.next_batch(held, count - len(held))
+        if self.keeps_rest and len(batch.samples) < count:
+            return None
+        self.held = []
+        return None if cursor.has_ended and len(batch.samples) < self._fewest_at_end else batch
 
 
 class ByBudget(Batcher):
-    """Groups one sort window at a time. `progress` has the count of each batch that is left of
-    it."""
+    """Groups one sort window at a time. `progress` has the count of each batch that is left."""
 
     def __init__(self, sizing: Sizing, cursor: Cursor, salt: int) -> None:
         super().__init__(cursor, salt)
         self._sizing = sizing
-        self._bad: deque[tuple[object, Exception]] = (
-            deque()
-        )  # Each is reported in a task of its own.
+        self._bad = deque[tuple[object, Exception]]()  # Each is reported in a task of its own.
 
     def is_empty(self) -> bool:
         return not (self.held or self._bad)
 
     def next_batch(self) -> Batch | None:
         if not (self.progress or self._bad):
-            self._cursor.take(self.held, self._sizing.window - len(self.held))
+            self._cursor.take(self.held, max(self._sizing.window - len(self.held), 0))
             if not self.held:
                 return None if self._cursor.has_ended else self._cursor.batch_of([])
             self._group()
+            is_last = self._cursor.has_ended and len(self.progress) == 1 and not self._bad
+            if is_last and self.keeps_rest:
+                self.progress = ()
+                return None
         while self._bad:
             self._cursor.reject(*self._bad.popleft())
         count, self.progress = sum(self.progress[:1]), self.progress[1:]

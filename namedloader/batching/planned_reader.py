@@ -79,7 +79,7 @@ class _PlannedRows:
 
     def _cut(self, sample: object, part: _Part) -> object:
         pack, index, planned = self._pack, part.index, int(self._sizes[part.index])
-        if planned > pack.length and not pack.split:
+        if pack._refuses(planned):
             raise too_long(pack, index, planned)
         if part.stop - part.start == planned:
             size = self._pieces.size(sample, lambda: index)

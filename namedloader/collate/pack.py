@@ -17,6 +17,7 @@ from .row_layout import RowLayout
 # Attention kernels count a batch's elements in an int32.
 MOST_ELEMENTS = 2**31 - 1
 EXTRAS = ("positions", "offsets", "max_length", "mask")
+ATTENTION_MASK = "attention_mask"
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Pack:
     A *segment* is what one sample has in one row, or the padding at a row's end.
 
     :param split: whether a sample may go on in the next row. If not, rows are padded.
+    :param truncate: under ``split=False``, keep only the beginning of a sample that exceeds a row.
     :param positions: the name of an extra field with each element's place in its segment.
     :param offsets: the name of an extra int32 field with where each segment begins in the flattened
         batch, and where the last one ends, as attention kernels take for ``cu_seqlens``.
@@ -42,6 +44,7 @@ class Pack:
     length: int
     _: KW_ONLY
     split: bool = True
+    truncate: bool = False
     positions: str | None = None
     offsets: str | None = None
     max_length: str | None = None
@@ -58,6 +61,13 @@ class Pack:
         if not isinstance(length, numbers.Integral) or not 1 <= length <= MOST_ELEMENTS:
             raise ValueError(f"Pack's length is an integer from 1 to 2**31 - 1, not {length!r}.")
         vars(self).update(length=int(length), split=bool(self.split))
+        if self.truncate and self.split:
+            raise ValueError("truncate= cuts samples that must stay whole. Pass split=False too.")
+        if self.positions and self.mask == ATTENTION_MASK:
+            raise ValueError(
+                "given an attention_mask, a model from transformers ignores the boundaries in "
+                "positions=, so a row's samples would attend to each other. Rename the mask."
+            )
         names = [getattr(self, option) for option in EXTRAS]
         for option, name in zip(EXTRAS, names, strict=True):
             if name is not None and not isinstance(name, str):
@@ -74,7 +84,12 @@ class Pack:
 
     @functools.cached_property
     def _layout(self) -> RowLayout:
-        return RowLayout(np.asarray(self.sizes), self.length, self.split)
+        sizes = np.asarray(self.sizes)
+        kept = np.minimum(sizes, self.length) if self.truncate else sizes
+        return RowLayout(kept, self.length, self.split)
+
+    def _refuses(self, size: int) -> bool:
+        return size > self.length and not (self.split or self.truncate)
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_layout"}

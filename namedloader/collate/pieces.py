@@ -104,7 +104,7 @@ def _sliced(field: Any, axis: int, part: slice) -> object:
 def too_long(pack: Pack, index: object, size: int) -> CollateError:
     error = CollateError(
         f"sample {index} has size {size} along {pack.dim!r}, more than a row of {pack.length}. "
-        "Raise Pack's length, pass split=True, or shorten the sample or leave it out."
+        "Raise Pack's length, pass split=True or truncate=True, or leave the sample out."
     )
     error.index = index
     return error

@@ -205,7 +205,9 @@ def _batching(
     )
     if options.pack is not None and collator is not None:
         collator = packing = PackCollate(collator, options.pack)
-        packer = SplittingPacker if options.pack.split else FittingPacker
+        spreads = isinstance(source, CorpusSource) and source.shuffles
+        splitter = functools.partial(SplittingPacker, spreads=spreads)
+        packer = splitter if options.pack.split else FittingPacker
         new_batcher = functools.partial(packer, packing, count, loader.drop_last)
     elif (batches := budget_batches_in(loader.batch_sampler)) is not None:
         sizing = batches.sizing  # A framework may have kept this sampler, and dropped budget=.

@@ -99,7 +99,7 @@ def require_plannable(
             f"Pack's sizes= needs one size for each of the {length_of(dataset)} samples, but has "
             f"{len(sizes)}."
         )
-    if not (pack.split or may_skip) and sizes.max(initial=0) > pack.length:
+    if not may_skip and pack._refuses(sizes.max(initial=0)):
         index = int(np.argmax(sizes > pack.length))
         raise too_long(pack, index, int(sizes[index]))
 

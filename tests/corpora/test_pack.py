@@ -1,5 +1,6 @@
 """Pack: rows that lose nothing, and extra fields that agree with them."""
 
+import collections
 import itertools
 
 import numpy as np
@@ -187,15 +188,45 @@ def test_fields_that_disagree_are_an_error_even_where_the_sample_is_cut(at):
 
 
 def test_a_value_that_the_field_cannot_hold_is_an_error():
-    samples = [{"labels": named(torch.ones(3, dtype=torch.uint8), "time")}]
+    samples = [{"labels": named(torch.ones(3, dtype=torch.int8), "time")}]
     with pytest.raises(CollateError, match="cannot hold"):
-        list(NamedDataLoader(samples, pack=Pack("time", 3, first={"labels": -100})))
+        list(NamedDataLoader(samples, pack=Pack("time", 3, first={"labels": -1000})))
 
 
-def test_an_attention_mask_beside_positions_gets_a_warning():
-    samples = [{"input_ids": [1, 2], "attention_mask": [1, 1]}]
-    with pytest.warns(UserWarning, match="attend to each other"):
-        list(NamedDataLoader(samples, names=NAMES, pack=Pack("time", 4, positions="position_ids")))
+def test_unsigned_tokens_are_widened_only_where_a_negative_value_needs_it():
+    tokens = np.arange(40_000, 40_004, dtype=np.uint16)
+    pack = Pack("time", 5, first={"labels": -100})
+    (batch,) = NamedDataLoader([{"ids": tokens, "labels": tokens}], names=NAMES, pack=pack)
+    assert (batch["ids"].dtype, batch["labels"].dtype) == (torch.uint16, torch.int64)
+    assert batch["labels"].tolist() == [[-100, 40_001, 40_002, 40_003, -100]]
+
+
+@pytest.mark.parametrize("kind", [dict, collections.UserDict])
+def test_an_attention_mask_of_ones_is_left_out_and_any_other_is_refused(kind):
+    samples = [kind(input_ids=[1, 2], attention_mask=mask) for mask in ([1, 1], [1, 0])]
+    options = {"names": NAMES, "pack": Pack("time", 4, positions="position_ids")}
+    (batch,) = NamedDataLoader(samples[:1], **options)
+    assert (type(batch), list(batch)) == (kind, ["input_ids", "position_ids"])
+    assert "attention_mask" in samples[0]
+    with pytest.raises(CollateError, match="without padding") as caught:
+        list(NamedDataLoader(samples, **options))
+    assert caught.value.index == 1
+
+
+@pytest.mark.parametrize(("source", "sizes"), [(list, None), (Stream, None), (list, [3, 9, 4])])
+def test_truncate_keeps_the_beginning_of_a_long_sample(source, sizes):
+    pack = Pack("time", 4, split=False, truncate=True, sizes=sizes)
+    batches = NamedDataLoader(source(documents([3, 9, 4])), names=NAMES, pack=pack)
+    assert sorted(tokens_in(batches)) == tokens_in(documents([3, 4, 4]))
+
+
+@pytest.mark.parametrize("size", [100, 333, 999])
+def test_a_shuffled_batch_of_eight_rows_holds_four_documents(size):
+    samples, pack = documents([size] * 90), Pack("time", 16)
+    batches = list(NamedDataLoader(samples, 8, True, names=NAMES, pack=pack, seed=0))
+    counts = [len({token // 1000 for token in tokens_in([batch])}) for batch in batches]
+    assert min(counts[: -size // 16]) >= 4  # Only the last documents lack company.
+    assert sorted(tokens_in(batches)) == tokens_in(samples)
 
 
 @pytest.mark.parametrize(
@@ -225,11 +256,13 @@ def test_what_cannot_be_packed_is_refused(options, text):
         lambda: Pack("time", 4, positions=True),
         lambda: Pack("time", 4, positions="a", mask="a"),
         lambda: Pack("time", 4, first="labels"),
+        lambda: Pack("time", 4, truncate=True),
+        lambda: Pack("time", 4, positions="position_ids", mask="attention_mask"),
         lambda: NamedDataLoader([1], pack="time"),
     ],
 )
 def test_bad_arguments_are_refused(make):
-    with pytest.raises((TypeError, ValueError), match=r"[Pp]ack|field"):
+    with pytest.raises((TypeError, ValueError), match=r"[Pp]ack|field|split=False|Rename"):
         make()
 
 

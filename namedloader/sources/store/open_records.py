@@ -1,4 +1,4 @@
-"""Reads the bytes of records, and compares each read with the checksum that the entry has for it."""
+"""Reads the bytes of records, and compares each read with its checksum in the entry."""
 
 from __future__ import annotations
 
