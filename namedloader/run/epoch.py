@@ -159,10 +159,10 @@ def adapted(resumption: Resumption, plan: Plan) -> Resumption:
         if has_as_many
     )
     is_stepped = plan.ordering.divides and plan.source.divides_itself and position.phase == "during"
-    if is_stepped and any(reader.has_ended for reader in position.readers):
+    if is_stepped and (position.has_traded or any(r.has_ended for r in position.readers)):
         raise ValueError(
-            "the state is another rank's, whose stream had ended, so it does not say how far this "
-            f"rank had come. Save and load a state on each rank. {START_AFRESH}"
+            "the state is another rank's, and some rank's stream had ended, so it does not say how "
+            f"far this rank had come. Save and load a state on each rank. {START_AFRESH}"
         )
     has_own_states = any(reader.state or reader.earlier for reader in position.readers)
     if has_own_states and not any(reader.start for reader in readers):

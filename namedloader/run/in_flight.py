@@ -88,9 +88,9 @@ class TasksInFlight:
                 return slot
         return None
 
-    def open_filler(self, batch: object) -> Slot:
-        """Open a task that no worker needs to answer."""
-        delivery = Delivery(0, -1, 0, is_filler=True, batch=batch)
+    def open_answered(self, batch: object, is_filler: bool) -> Slot:
+        """Open a task for a batch that another rank has made, or that has been set aside."""
+        delivery = Delivery(0, -1, 0, is_filler=is_filler, batch=batch)
         slot = Slot(Task(-1, None, None, is_filler=True), 0, self.issued, delivery)
         self.open[slot.task.number] = slot
         return slot
@@ -185,7 +185,7 @@ class TasksInFlight:
         self._schedule.end_lane(self._schedule.lane_of(slot.task, slot.worker))
 
     def position_after(self, position: Position, slot: Slot, delivery: Delivery) -> Position:
-        seeds, _, _, ahead, readers, batches, skipped, sizes, _, lanes, bad = position
+        seeds, _, _, ahead, readers, batches, skipped, sizes, _, lanes, bad, traded = position
         order, task = self.issued, slot.task
         for other in self.open.values():
             if other is not slot:
@@ -208,5 +208,5 @@ class TasksInFlight:
                 bad |= {int(index) for index, _ in delivery.skipped}  # type: ignore[call-overload]
         if lanes is not None and delivery.lane is not None:
             lanes = lanes.after(delivery.lane)
-        fields = seeds, "during", order, ahead, readers, batches, skipped, sizes, None, lanes, bad
-        return tuple.__new__(Position, fields)
+        fields = seeds, "during", order, ahead, readers, batches, skipped, sizes, None, lanes
+        return tuple.__new__(Position, (*fields, bad, traded))

@@ -30,7 +30,7 @@ from ..workers.diagnosis import Death, stuck
 from .epoch import opened_epoch
 from .history import History, Progress
 from .in_flight import Slot, TasksInFlight
-from .lockstep import Leaving, Lockstep
+from .lockstep import Leaving, Lockstep, Verdict
 from .placement import Placement
 from .rank_check import CHECKED_STEPS, RankCheck
 from .repeat_checks import warn_of_repeats
@@ -178,6 +178,8 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
             # The hand-over.
             self._position, progress.issued, progress.used_at = position, in_flight.issued, now
             del in_flight.open[slot.task.number]
+            if delivery.outcome == "spare" and self._lockstep is not None:
+                self._lockstep.spare += [delivery.batch]
             progress.is_interrupted = False
             stats = progress.stats
             stats.wait_seconds += now - asked
@@ -211,7 +213,7 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
         steps = self._progress.stats.batches
         if self._rank_check and self._plan.ordering.peek_batches <= steps < CHECKED_STEPS:
             self._rank_check.check()
-        slot = slot or self._filler_or_end()
+        slot = slot or self._taken_or_end()
         delivery, position = slot.delivery, self._position
         assert delivery is not None
         if isinstance(delivery.error, Death):
@@ -222,12 +224,15 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
             supervisor.fill(extra=1)
         if delivery.warnings or delivery.fingerprints or delivery.skipped or delivery.error:
             self._review.judge(delivery, position)
+        if delivery.outcome == "batch" and (lockstep := self._lockstep) is not None:
+            if self._agree(lockstep, delivery) == "set aside":
+                delivery.outcome = "spare"
+            if lockstep.has_traded:
+                position = position._replace(has_traded=True)
         if delivery.outcome == "batch":
-            if self._lockstep is not None:
-                self._agree(self._lockstep, delivery)
             if self._placement is not None:
                 self._placement.place(slot, delivery, in_flight)
-            if self._reported_length is not None and not delivery.is_filler:
+            if self._reported_length is not None and not slot.task.is_filler:
                 self._review.check_length(self._reported_length, position.batches + 1)
         add_delivery(self._progress.stats, delivery)
         after = in_flight.position_after(position, slot, delivery)
@@ -268,18 +273,19 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
             self._supervisor.request_restart()
             self._plan = self._plan.with_workers(tuner.count)
 
-    def _filler_or_end(self) -> Slot:
+    def _taken_or_end(self) -> Slot:
         if self._lockstep is None:
             self._finish()
-        self._agree(self._lockstep, None)
-        return self._in_flight.open_filler(self._lockstep.filler())
+        is_filler = self._agree(self._lockstep, None) == "fill"
+        return self._in_flight.open_answered(self._lockstep.batch(is_filler), is_filler)
 
-    def _agree(self, lockstep: Lockstep, delivery: Delivery | None) -> None:
+    def _agree(self, lockstep: Lockstep, delivery: Delivery | None) -> Verdict:
         verdict = lockstep.verdict(self._progress.stats.batches, delivery)
         if verdict == "left":  # The epoch is not over, so a state must still hold the rest of it.
             self._stop()
         if verdict == "end":
             self._finish()
+        return verdict
 
     def _restart(self) -> None:
         position = self._position

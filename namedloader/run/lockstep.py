@@ -1,4 +1,8 @@
-"""Lets the ranks of a stream or corpus end together, by agreeing before each step."""
+"""Lets the ranks of a stream or corpus end together, by agreeing before each step.
+
+A rank whose own data has ended takes real batches from the ranks that still have some. Only the
+last step can therefore lack batches, and `uneven=` decides whether it is filled or dropped.
+"""
 
 from __future__ import annotations
 
@@ -26,13 +30,20 @@ from .rank_channel import Message, Status
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-Verdict = Literal["go on", "fill", "end", "left"]
+Verdict = Literal[
+    "go on",
+    "set aside",  # Put the batch among the spare ones, and ask again with the next batch.
+    "take",  # This rank's stream has ended, and `batch()` gives a real batch.
+    "fill",  # Likewise, but `batch()` gives filler.
+    "end",
+    "left",  # Another rank has left the loop.
+]
 
 # By group: how many loops its ranks have agreed on. That number names the next loop's first steps.
 _loops = Counter["ProcessGroup"]()
 
 
-class _NoFiller(NamedTuple):
+class _Unsendable(NamedTuple):
     reason: str
 
 
@@ -42,7 +53,7 @@ def pickled(batch: object) -> bytes:
     try:
         save(batch, file)
     except Exception as error:
-        save(_NoFiller(repr(error)), file := io.BytesIO())
+        save(_Unsendable(repr(error)), file := io.BytesIO())
     return file.getvalue()
 
 
@@ -69,17 +80,22 @@ class Lockstep:
         self._serial = 0  # The channel's number for this loop, once the ranks have met.
         self._verdicts: dict[int, Verdict] = {}  # The latest, so that a step can be asked again.
         self._fingerprints: list[list[int]] = []
-        self._filler: bytes | None = None
-        self._filled: set[int] = set()  # The ranks that have their filler.
+        self._received: bytes | None = None
+        self._step, self._wanted = 0, 1  # How many batches this rank should find for that step.
+        self.spare: list[object] = []  # The iterator appends to it as it moves its position on.
+        self.has_traded = False  # Whether any rank has taken another rank's batch.
         self._is_over = False
 
     def verdict(self, step: int, delivery: Delivery | None) -> Verdict:
         """`delivery` holds this rank's batch for the step, unless its stream has ended."""
         if step not in self._verdicts:
+            if step != self._step:
+                self._step, self._wanted, self.spare = step, 1, []
             is_exempt = step < self._plan.ordering.peek_batches
-            self._verdicts = {
-                step: self._alone(step, delivery) if is_exempt else self._agreed(delivery)
-            }
+            verdict = self._alone(step, delivery) if is_exempt else self._agreed(delivery)
+            if verdict == "set aside":
+                return verdict
+            self._verdicts = {step: verdict}
         return self._verdicts[step]
 
     def _alone(self, step: int, delivery: Delivery | None) -> Verdict:
@@ -88,49 +104,65 @@ class Lockstep:
             self._first_steps.append(first_step)
             first_step.offer(functools.partial(pickled, delivery.batch))
             return "go on"
-        self._filler = first_step.request()
-        _loops[self._group] += self._filler is None
-        return "end" if self._filler is None else "fill"
+        self._received = first_step.request()
+        _loops[self._group] += self._received is None
+        return "end" if self._received is None else "fill"
 
     def _agreed(self, delivery: Delivery | None) -> Verdict:
         if not self._serial:
             self._channel = self._history.channel(self._group)
             self._serial = self._channel.next_serial()
             _loops[self._group] += 1
+        in_hand = len(self.spare) + (delivery is not None)
+        while delivery is None or in_hand >= self._wanted:
+            if (messages := self._exchanged(delivery, in_hand)) is None:
+                self._is_over = True
+                self._history.warn_once("left", "a rank has left the loop, so it ends here too.")
+                return "left"
+            counts = [message.batches for message in messages]
+            makers = [rank for rank, m in enumerate(messages) if m.status == Status.HAS_BATCH]
+            if not ((missing := len(counts) - sum(counts)) and makers):
+                return self._shared(counts, delivery)
+            # The ranks take turns at making one more, so that they run out together.
+            turns = itertools.islice(itertools.cycle(makers), self._step % len(makers), None)
+            own = list(itertools.islice(turns, missing)).count(self._plan.ordering.ranks.rank)
+            self._wanted, self.has_traded = in_hand + own, True
+        return "set aside"
+
+    def _exchanged(self, delivery: Delivery | None, in_hand: int) -> list[Message] | None:
         # The shares of a constant stream look alike, so some worker must have given two batches.
-        is_compared = len(self._fingerprints) <= self._plan.workers.copies
+        is_compared = len(self._fingerprints) <= self._plan.workers.copies and not self.has_traded
         fingerprint, key = None, self._plan.batching.index_key
         if is_compared and delivery is not None:
             batch = delivery.batch
             fingerprint = fingerprint_of(batch if key is None else split_off(batch, key)[1])
         status = Status.HAS_ENDED if delivery is None else Status.HAS_BATCH
-        mine = Message(self._serial, status, -1 if fingerprint is None else fingerprint)
+        mine = Message(self._serial, status, -1 if fingerprint is None else fingerprint, in_hand)
         messages = self._channel.exchange(mine)
         self._stop_offers()  # Every rank has come past the first steps.
-        holders = [rank for rank, m in enumerate(messages or ()) if m.status == Status.HAS_BATCH]
-        is_short = len(holders) < self._plan.ordering.ranks.world_size
-        self._is_over = not holders or (is_short and self._plan.ordering.uneven == "drop")
-        if messages is None:
-            self._history.warn_once("left", "a rank has left the loop, so the loop ends here too.")
-            return "left"
-        if is_compared:
+        if is_compared and messages is not None:
             self._compare([message.fingerprint for message in messages])
+        return messages
+
+    def _shared(self, counts: list[int], delivery: Delivery | None) -> Verdict:
+        """Pass on the spare batches. A rank keeps its latest batch, which may be a short one."""
+        total, rank = sum(counts), self._plan.ordering.ranks.rank
+        self._is_over = not total or (total < len(counts) and self._plan.ordering.uneven == "drop")
         if self._is_over:
             return "end"
-        if is_short:
-            self._share_filler(holders, delivery)
-        return "fill" if delivery is None else "go on"
-
-    def _share_filler(self, holders: list[int], delivery: Delivery | None) -> None:
-        """A rank may have had no batch at all, so its filler is one of another rank's."""
-        rank, world_size = self._plan.ordering.ranks
-        short = sorted(set(range(world_size)).difference(holders, self._filled))
-        for taker, giver in zip(short, itertools.cycle(holders)):
+        if all(counts) and delivery is not None:
+            return "go on"
+        batches = self.spare if delivery is None else [*self.spare, delivery.batch]
+        real = [(giver, at) for giver, count in enumerate(counts) for at in range(count - 1)]
+        copies = itertools.cycle((giver, -1) for giver, count in enumerate(counts) if count)
+        takers = [taker for taker, count in enumerate(counts) if not count]
+        self._received = None
+        for taker, (giver, at) in zip(takers, itertools.chain(real, copies), strict=False):
             if rank == taker:
-                self._filler = self._channel.receive(giver)
-            elif rank == giver and delivery is not None:
-                self._channel.send(pickled(delivery.batch), taker)
-        self._filled.update(short)
+                self._received = self._channel.receive(giver)
+            elif rank == giver:
+                self._channel.send(pickled(batches[at]), taker)
+        return "go on" if delivery else "fill" if rank in takers[len(real) :] else "take"
 
     def _compare(self, fingerprints: list[int]) -> None:
         self._fingerprints.append(fingerprints)
@@ -144,15 +176,18 @@ class Lockstep:
                     "divide a stream: split it by rank in __iter__.",
                 )
 
-    def filler(self) -> object:
-        assert self._filler is not None
-        batch = unpickled_here(self._filler)
-        if isinstance(batch, _NoFiller):
+    def batch(self, is_filler: bool) -> object:
+        """Return the batch of a rank whose own stream has ended."""
+        if self._received is None:
+            return self.spare[-1]
+        batch = unpickled_here(self._received)
+        if isinstance(batch, _Unsendable):
             raise RuntimeError(
-                "this rank's stream has ended, and another rank's batch cannot be pickled to serve "
-                f"as filler ({batch.reason}). Keep that out of the batch, or pass uneven='keep'."
+                "this rank's stream has ended, and the batch that another rank would give it "
+                f"cannot be pickled ({batch.reason}). Keep that out of the batch, or pass "
+                "uneven='keep'."
             )
-        if self._plan.batching.index_key is not None:
+        if is_filler and self._plan.batching.index_key is not None:
             split_off(batch, self._plan.batching.index_key)[0].fill_(FILLER)
         return batch
 

@@ -35,6 +35,7 @@ class Message(NamedTuple):
     serial: int  # Counts the loader's loops that have gone beyond a peek.
     status: int
     fingerprint: int
+    batches: int  # How many it has in hand.
 
 
 class _Round(NamedTuple):
@@ -98,7 +99,7 @@ class Channel:
         """Say so without waiting, since the others may not ask for a long time."""
         if not self.is_broken and serial not in self._left:
             with Unintercepted():
-                self._post(Message(serial, Status.HAS_LEFT, 0))
+                self._post(Message(serial, Status.HAS_LEFT, 0, 0))
 
     def _post(self, mine: Message) -> None:
         for key, earlier in list(_OPEN_ROUNDS.items()):

@@ -132,7 +132,7 @@ def add_delivery(stats: Stats, delivery: Delivery) -> None:
     stats.read_seconds += delivery.read_seconds
     stats.collate_seconds += delivery.collate_seconds
     stats.send_seconds += delivery.send_seconds
-    if delivery.counts and delivery.outcome == "batch":
+    if delivery.counts and delivery.outcome in ("batch", "spare"):
         before = dict.fromkeys(delivery.counts, (0, 0)) | stats.counts
         stats.counts = {
             name: (before[name][0] + samples, before[name][1] + elements)

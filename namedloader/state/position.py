@@ -160,6 +160,7 @@ class Position(NamedTuple):
     readings: SavedAttributes | None = None  # What decides the schedule's order, where known.
     lanes: Lanes | None = None  # Of a corpus, once its epoch has been planned.
     bad_indices: frozenset[int] = frozenset()  # Those skipped, if an epoch may meet them again.
+    has_traded: bool = False  # Whether a rank whose data had ended has taken another's batch.
 
     def next_epoch(self, keeps_readers: bool, keeps_seed: bool) -> Position:
         return Position(

@@ -74,6 +74,7 @@ def state_of(resumption: Resumption, fingerprint: Fingerprint, ranks: Ranks) -> 
         "batches": position.batches,
         "skipped": position.skipped,
         "bad_indices": sorted(position.bad_indices),
+        "has_traded": position.has_traded,
         "batch_sizes": position.batch_sizes,
         "readings": position.readings or {},
         "lanes": position.lanes and _stored_lanes(position.lanes, objects),
@@ -271,6 +272,7 @@ def _entry(entry: tuple[Any, ...]) -> tuple[Resumption, State]:
         batch_sizes=tuple((first, size) for first, size in stored["batch_sizes"]),
         readings=stored["readings"],
         bad_indices=frozenset(stored["bad_indices"]),
+        has_traded=stored["has_traded"],
         lanes=stored["lanes"] and _lanes(stored["lanes"], objects),
     )
     return Resumption(position, stored["last_epoch"]), stored

@@ -40,7 +40,7 @@ def upgraded(entry: Sequence[Any]) -> tuple[dict[str, Any], Sequence[object]]:
             for own in filter(None, (source["state"], source["opening_state"])):
                 own.append(None)  # No state was taken while a batcher held samples.
             source["split"], source["drawn"], source = None, None, source["earlier"]
-    stored["bad_indices"] = []
+    stored["bad_indices"], stored["has_traded"] = [], False
     if stored["lanes"]:
         stored["lanes"]["reshuffles"] = False
     for lane in stored["lanes"]["lanes"] if stored["lanes"] else ():

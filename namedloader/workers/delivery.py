@@ -15,6 +15,7 @@ from ..transport.failures import SentFailure
 
 Outcome = Literal[
     "batch",
+    "spare",  # A batch that is set aside for a rank that has none.
     "failure",
     "nothing",  # Every sample was skipped.
     "end",  # Of this worker's stream.

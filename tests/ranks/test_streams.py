@@ -51,20 +51,26 @@ def ddp_step():
 
 
 def ranks_end_together():
-    step, rank = ddp_step(), distributed.get_rank()
-    cases = [(3, 9, 6), (0, 4, 1), (0, 0, 0)]
-    for lengths, way in [*zip(cases, [{}] * 3, strict=True), (cases[0], PERSISTENT)]:
-        steps = [-(-length // 2) for length in lengths]
-        # The ranks do not wait for each other at the first step, so even "drop" takes that one.
-        for uneven, count in (("pad", max(steps)), ("drop", min(steps) or min(max(steps), 1))):
+    step = ddp_step()
+    cases = [(3, 9, 6), (0, 4, 1), (0, 0, 0), (2, 41, 1), (19, 2, 8)]
+    for lengths, way in [*((case, {}) for case in cases), (cases[3], PERSISTENT)]:
+        numbers = [100 * rank + n for rank, length in enumerate(lengths) for n in range(length)]
+        # The ranks do not wait for each other at the first step, so an empty one gets filler there.
+        batches = sum(max(-(-length // 2), any(lengths)) for length in lengths)
+        for uneven, count in (("split", -(-batches // 3)), ("drop", batches // 3)):
             loader = loader_of(lengths, uneven=uneven, index="id", **way)
             for _ in range(2):
-                real, taken = [], 0
+                real, sizes = [], []
                 with warned() as texts:
                     for values, index in loader:
                         step(values)
-                        real, taken = real + values[index >= 0].tolist(), taken + 1
-                assert (taken, real, texts) == (count, own(min(lengths[rank], 2 * count)), [])
+                        real += values[index >= 0].tolist()
+                        sizes.append(int((index >= 0).sum()))
+                assert (len(sizes), texts) == (count, [])
+                assert sizes.count(1) <= 1
+                seen = sorted(itertools.chain(*gathered(real)))
+                assert len(set(seen)) == len(seen) > len(numbers) - 6
+                assert uneven == "drop" or seen == numbers
 
 
 def kept_ranks_differ():
@@ -220,7 +226,7 @@ def one_rank_peeks():
         real = [
             n for values, index in loader if not step(values) for n in values[index >= 0].tolist()
         ]
-        assert real == own((8, 4, 0)[distributed.get_rank()])
+        assert sorted(itertools.chain(*gathered(real))) == [*range(8), *range(100, 104)]
 
 
 def a_checkpoint_after_one_rank_has_left_loses_nothing():
@@ -264,23 +270,21 @@ def a_large_first_batch_serves_as_filler():
 
 def resuming_at_every_step():
     def steps(batches):
-        """Filler is any batch of another rank's."""
         return [values[index >= 0].tolist() for values, index in batches]
 
     for way, uneven in [({}, "pad"), ({}, "drop"), (PERSISTENT, "pad")]:
         options = {"index": "id", "uneven": uneven, **way}
-        loader, states, expected = loader_of((3, 9, 0 if way else 6), **options), [], []
+        loader, states, expected = loader_of((3, 15, 0 if way else 6), **options), [], []
         for batch in loader:
             expected += steps([batch])
             states.append(copy.deepcopy(loader.state_dict()))
-        for count, state in list(enumerate(states, 1))[:: 3 if way else 1]:
-            resumed = loader_of((3, 9, 0 if way else 6), **options)
+        for count, state in list(enumerate(states, 1))[:: 2 if way else 1]:
+            resumed = loader_of((3, 15, 0 if way else 6), **options)
             resumed.load_state_dict(state)
             rest = steps(resumed)
-            is_at_end = uneven == "drop" and count == len(
-                expected
-            )  # The first step is not dropped.
-            assert (rest[is_at_end:], steps(resumed)) == (expected[count:], expected)
+            seen = [n for each in gathered(expected[:count] + rest) for step in each for n in step]
+            assert len(set(seen)) == len(seen) >= 18 + (0 if way else 6) - 5 * (uneven == "drop")
+            assert steps(resumed) == expected
 
 
 def resuming_from_rank_0s_state():
@@ -293,7 +297,7 @@ def resuming_from_rank_0s_state():
     assert len(list(itertools.islice(loader, 3))) == 3
     state = gathered(loader.state_dict())[0]
     if distributed.get_rank() > 0:
-        with pytest.raises(ValueError, match="whose stream had ended"):
+        with pytest.raises(ValueError, match="stream had ended"):
             loader.load_state_dict(state)
 
 
@@ -305,7 +309,7 @@ class Sized(Numbers):
 def filler_does_not_count_against_a_length():
     loader = NamedDataLoader(Sized((1, 4, 4)), ranks="auto")
     with warned() as texts:
-        assert len(loader) <= len(list(loader)) == 4
+        assert len(list(loader)) == 3
     assert texts == []
 
 
@@ -350,6 +354,6 @@ if __name__ == "__main__":
         next(iter(early))
 
     def workers_older_than_the_group():
-        assert len(list(early)) == 3
+        assert len(list(early)) == 2
 
     run_scenarios([workers_older_than_the_group, *SCENARIOS])
