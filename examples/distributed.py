@@ -118,6 +118,7 @@ def main():
         num_workers=1,
         seed=0,
         ranks="auto",
+        uneven="pad",  # Then the last batches too are the same on any number of ranks.
         index="id",
         device="auto",
     )
