@@ -231,6 +231,16 @@ def in_stock_worker() -> bool:
     return info is not None and type(info) is not _PipelineWorkerInfo
 
 
+@contextlib.contextmanager
+def hidden_worker_info() -> Iterator[None]:
+    """Make `get_worker_info()` return None for a while."""
+    info, _worker._worker_info = _worker._worker_info, None
+    try:
+        yield
+    finally:
+        _worker._worker_info = info
+
+
 def become_worker(number: int, count: int, base_seed: int, dataset: Any) -> None:
     """Give this process the signal handlers, threads, seeds and identity of a stock worker."""
     _signal_handling._set_worker_signal_handlers()  # type: ignore[attr-defined]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import operator
 import warnings
@@ -20,11 +21,12 @@ from .collate.options import ConcatOption, PadOption
 from .collate.pack import Pack
 from .collate.transformed import BatchTransform, joined, transform_of
 from .device import targets
+from .foreign.inspection import length_of
 from .foreign.wrappers import set_epoch_of
 from .plan.build import build_plan, install_budget, shuffles_as_corpus, with_devices
 from .plan.loader_options import KEYWORDS, Options, WorkerMethod, validated
 from .plan.loader_plan import Plan
-from .plan.refusals import require_startable
+from .plan.refusals import require_divided, require_startable
 from .ranks import RanksOption, Uneven
 from .run.checkpoint import SaveReason, load_state, saved_state
 from .run.history import History
@@ -32,9 +34,9 @@ from .run.iterator import LoaderIterator, Planned
 from .run.remake import remade_batch
 from .run.stats import Stats
 from .run.tuning import Tuner, first_count
-from .schedule.ordering import Schedule
+from .schedule.ordering import Estimate, Schedule
 from .sources.locations import Location, location_of
-from .state.position import SourcePosition
+from .state.position import Position, SourcePosition
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -74,6 +76,8 @@ class NamedDataLoader(Planned[T]):
     :param concurrent_reads: how many calls of ``__getitem__`` each worker, or the main process,
         keeps going: in threads, or on an event loop for an ``async def``.
     :param pack: a :class:`Pack`, which joins the samples into rows of one length.
+    :param lanes: how many lanes read a corpus, on all ranks together. The batches are then the same
+        on any number of ranks that divides it.
     """
 
     __module__ = "namedloader"
@@ -115,6 +119,7 @@ class NamedDataLoader(Planned[T]):
         batch_transform: BatchTransform | None = None,
         concurrent_reads: int | None = None,
         pack: Pack | None = None,
+        lanes: int | None = None,
     ) -> None:
         collation = dict(
             zip(DEFAULTS, (batch_dim, names, pad, concat, check, as_list), strict=True)
@@ -122,7 +127,8 @@ class NamedDataLoader(Planned[T]):
         transform = transform_of(collate_fn, batch_transform)
         given = Options(
             *(seed, max_skipped, worker_method, budget, ranks, uneven, index, transform),
-            *(concurrent_reads, pack, shuffles_as_corpus(dataset, shuffle), num_workers == "auto"),
+            *(concurrent_reads, pack, lanes),
+            *(shuffles_as_corpus(dataset, shuffle), num_workers == "auto"),
         )
         if (original := hooks.installed.original_of(self)) is not None:
             # Lightning passes only the options that `__init__` names, never `shuffle` or "auto".
@@ -266,8 +272,18 @@ class NamedDataLoader(Planned[T]):
 
     def stats(self) -> Stats:
         """Return where the time of the present or last epoch went, and what was skipped."""
-        progress = self.__history.current()
-        return Stats() if progress is None else progress.stats.copy()
+        if (progress := self.__history.current()) is None:
+            return Stats()
+        stats, position = progress.stats.copy(), progress.position
+        stats.has_ended = position.phase == "after"
+        stats.estimate = functools.cache(functools.partial(self.__estimate, position))
+        return stats
+
+    def __estimate(self, position: Position) -> Estimate:
+        plan, history = self._loader_plan().for_lanes(position.lanes is not None), self.__history
+        return plan.schedule(history.saved_rng, history.warn_once).estimate(
+            position, length_of(self)
+        )
 
     def _loader_plan_with_devices(self) -> Plan:
         return with_devices(build_plan(self, self.__options), self, self.target_device)
@@ -275,6 +291,7 @@ class NamedDataLoader(Planned[T]):
     def _start(self) -> Iterator[object]:
         require_startable(self)
         plan = self._loader_plan_with_devices()
+        require_divided(plan)
         self.check_worker_number_rationality()
         hooks.installed.before_iter(self, plan, self.__history)
         return LoaderIterator(self, plan, self.__history)

@@ -22,6 +22,8 @@ class Batcher:
     counts_used = False
     # Whether samples that are too few for a whole batch stay held, to be joined with others.
     keeps_rest = False
+    # Whether a long packed sample waits for the next batch after a few rows.
+    spreads = False
 
     def __init__(self, cursor: Cursor, salt: int) -> None:
         self._cursor, self._salt = cursor, salt

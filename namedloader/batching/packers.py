@@ -79,26 +79,9 @@ class Packer(Batcher):
 
 
 class SplittingPacker(Packer):
-    """Fills rows in order. `progress` has how much has been used of the first held samples.
-
-    :param spreads: whether a long sample waits for the next batch after a few rows.
-    """
+    """Fills rows in order. `progress` has how much has been used of the first held samples."""
 
     counts_used = True
-
-    def __init__(
-        self,
-        collator: PackCollate,
-        rows: int,
-        drop_last: bool,
-        cursor: Cursor,
-        salt: int,
-        *,
-        spreads: bool,
-    ) -> None:
-        super().__init__(collator, rows, drop_last, cursor, salt)
-        most_rows = max(rows // _FEWEST_SAMPLES, _FEWEST_ROWS) if spreads else rows
-        self._most_of_one = most_rows * self._pack.length
 
     def next_batch(self) -> Batch | None:
         while (sizes := self._sizes_to_take()) is not None:
@@ -108,7 +91,8 @@ class SplittingPacker(Packer):
 
     def _sizes_to_take(self) -> list[int] | None:
         """Return how much the batch takes of each of the first held samples."""
-        extents, length, most = self._extents, self._pack.length, self._most_of_one
+        extents, length, rows = self._extents, self._pack.length, self._rows
+        most = length * (max(rows // _FEWEST_SAMPLES, _FEWEST_ROWS) if self.spreads else rows)
         sizes, room = list[int](), self._rows * length
         while room and (len(sizes) < len(extents) or self._measure_another()):
             extent = extents[len(sizes)]
@@ -140,9 +124,12 @@ class SplittingPacker(Packer):
         held, extents, length = self.held, self._extents, self._pack.length
         items, continued = held[: len(sizes)], sum(extents[at].used > 0 for at in cut)
         for at in cut:
-            extent, (sample, *rest) = extents[at], items[at]
+            extent, item = extents[at], items[at]
             part = slice(extent.used, extent.used + sizes[at])
-            items[at], extent.used = (piece_of(sample, extent.axes or {}, part), *rest), part.stop
+            items[at], extent.used = (
+                (piece_of(item[0], extent.axes or {}, part), *item[1:]),
+                part.stop,
+            )
         left = [at for at in cut if extents[at].used < extents[at].size]
         self.progress = (*(extents[at].used for at in left), *self.progress[len(sizes) :])
         self.held = [held[at] for at in left] + held[len(sizes) :]

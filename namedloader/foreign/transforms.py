@@ -139,6 +139,10 @@ class TransformSeeder:
     def is_needed() -> bool:
         return "monai.transforms" in sys.modules or "albumentations" in sys.modules
 
+    def has_transforms(self) -> bool:
+        whole = with_members("dataset", self._dataset)
+        return self.is_needed() and bool(self._plan("dataset", whole).transforms)
+
     @contextlib.contextmanager
     def seeding(self, seed: int, indices: object = None) -> Iterator[None]:
         if not self.is_needed():

@@ -13,7 +13,7 @@ from ..collate.collator import DEFAULTS, collator_behind
 from ..foreign.inspection import length_of
 from ..foreign.wrappers import layers_of
 from ..loader import NamedDataLoader
-from ..sources.lane import corpus_of
+from ..sources.corpus_dataset import corpus_of
 from .accelerate import (
     batches_after,
     is_prepared,

@@ -38,6 +38,7 @@ from ..schedule.rank_share import RankShare
 from ..schedule.sampler import SamplerSchedule, SamplerSteps
 from ..schedule.turns import StreamSchedule
 from ..sources.corpus import Corpus
+from ..sources.corpus_dataset import corpus_of
 from ..sources.kinds import (
     CorpusSource,
     IndexedSource,
@@ -46,8 +47,9 @@ from ..sources.kinds import (
     Source,
     StreamSource,
 )
-from ..sources.lane import corpus_of
+from ..sources.lane_plans import LANES_FOR_A_RANK
 from ..sources.samples import Cursor
+from ..sources.shard_files import Files
 from ..workers.duplicates import StreamWatch, Watch
 from ..workers.interface import Staffing
 from ..workers.own_generators import GeneratorWatch
@@ -57,12 +59,14 @@ from .loader_plan import Plan
 
 Loader = data.DataLoader[Any]
 
+_SMALL_DATASET = 4096
+
 
 def build_plan(loader: Loader, options: Options) -> Plan:
     """Read a loader's present arguments. A combination that cannot work is a ValueError."""
     refusals.require_fit_arguments(loader, options)
     corpus, plan = corpus_of(loader.dataset), _plan(loader, options, indexes_mix=False)
-    if corpus is None or not corpus.has_only_rows or options.pack or options.budget:
+    if corpus is None or not corpus.is_indexed or options.pack or options.budget:
         return plan
     return dataclasses.replace(_plan(loader, options, indexes_mix=True), in_lanes=plan)
 
@@ -157,12 +161,32 @@ def _plan(loader: Loader, options: Options, indexes_mix: bool) -> Plan:
         is_dealt=is_dealt,
         agrees_each_step=divides and not source.is_indexed and options.uneven != "keep",
         may_leave_out_batch=ranks.world_size == 1 or (divides and is_stepped),
+        lanes=options.lanes or share.world_size * _lanes_for_a_rank(loader, options, source),
+        has_fixed_lanes=options.lanes is not None,
     )
     plan = Plan(
         source, _batching(loader, options, source, reader, is_batched, seed), ordering, workers
     )
     refusals.require_fit_parts(plan, options, corpus, schedule is SampledLaneSchedule)
     return plan
+
+
+def _lanes_for_a_rank(loader: Loader, options: Options, source: Source) -> int:
+    """Lanes that each pack or sort their own samples cannot keep the order of one unshuffled file,
+    or of a small dataset, so those get one lane."""
+    if (
+        isinstance(source, CorpusSource)
+        and not source.shuffles
+        and (options.pack or options.budget)
+    ):
+        corpus = source.corpus
+        if isinstance(corpus.sources[0], Files):
+            is_short = corpus.lengths == [1]
+        else:
+            is_short = (length_of(loader.sampler) or 0) <= _SMALL_DATASET
+        if is_short and not corpus.names[0]:
+            return 1
+    return max(LANES_FOR_A_RANK, 0 if options.tunes_workers else loader.num_workers)
 
 
 def _last_steps(
@@ -205,9 +229,7 @@ def _batching(
     )
     if options.pack is not None and collator is not None:
         collator = packing = PackCollate(collator, options.pack)
-        spreads = isinstance(source, CorpusSource) and source.shuffles
-        splitter = functools.partial(SplittingPacker, spreads=spreads)
-        packer = splitter if options.pack.split else FittingPacker
+        packer = SplittingPacker if options.pack.split else FittingPacker
         new_batcher = functools.partial(packer, packing, count, loader.drop_last)
     elif (batches := budget_batches_in(loader.batch_sampler)) is not None:
         sizing = batches.sizing  # A framework may have kept this sampler, and dropped budget=.

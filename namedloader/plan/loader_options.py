@@ -15,6 +15,7 @@ WorkerMethod = Literal["process", "thread"]
 
 # Each concurrent read may be a thread, and keeps two tasks in flight.
 _MOST_CONCURRENT_READS = 4096
+_MOST_LANES = 2**17
 
 
 class Options(NamedTuple):
@@ -30,6 +31,7 @@ class Options(NamedTuple):
     batch_transform: BatchTransform | None = None
     concurrent_reads: int | None = None
     pack: Pack | None = None
+    lanes: int | None = None
     # These two are values of DataLoader's own arguments that DataLoader would refuse.
     shuffles_corpus: bool = False
     tunes_workers: bool = False
@@ -48,7 +50,7 @@ KEYWORDS = Options._fields[: Options._fields.index("shuffles_corpus")]
 
 
 def validated(options: Options) -> Options:
-    seed, max_skipped, method, budget, ranks, uneven, index, _, reads, pack, *_ = options
+    seed, max_skipped, method, budget, ranks, uneven, index, _, reads, pack, lanes, *_ = options
     if seed is not None and not isinstance(seed, numbers.Integral):
         raise TypeError(f"seed= takes an integer, not {seed!r}.")
     if not isinstance(max_skipped, numbers.Integral) or max_skipped < 0:
@@ -69,7 +71,10 @@ def validated(options: Options) -> Options:
         raise ValueError(
             f"concurrent_reads= is from 1 to {_MOST_CONCURRENT_READS} for each worker, not {reads}."
         )
+    if lanes is not None and not (isinstance(lanes, numbers.Integral) and 0 < lanes <= _MOST_LANES):
+        raise ValueError(f"lanes= is an integer from 1 to {_MOST_LANES:,}, not {lanes!r}.")
     return options._replace(
+        lanes=lanes and int(lanes),
         seed=None if seed is None else int(seed),
         max_skipped=int(max_skipped),
         ranks=validated_ranks(ranks),

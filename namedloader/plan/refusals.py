@@ -14,16 +14,20 @@ from ..collate.collator import collator_behind
 from ..collate.pack import MOST_ELEMENTS, Pack
 from ..collate.pieces import too_long
 from ..foreign.inspection import length_of
-from ..foreign.wrappers import layers_of
+from ..foreign.search import reachable
+from ..foreign.wrappers import layers_of, with_members
 from ..limits import memory_limit
 from ..schedule.sampler import KNOWN_SAMPLERS
-from ..sources.corpus import Corpus, Files
+from ..sources.corpus import Corpus
+from ..sources.corpus_dataset import CorpusDataset
+from ..sources.shard_files import Files
 from .loader_options import Options
 from .loader_plan import Plan
 
 _MOST_WORKERS = 1024
 _MOST_TASKS_IN_FLIGHT = 2**24
 _MOST_RANKS_OF_A_CORPUS = 2**14
+_MOST_LANES_OF_A_RANK = 1024
 # What one index of a sampler's epoch takes while it is in a list.
 _INDEX_BYTES = 64
 
@@ -130,6 +134,24 @@ def require_fit_parts(
             f"a corpus divides among up to {_MOST_RANKS_OF_A_CORPUS:,} ranks, not "
             f"{ordering.share.world_size:,}."
         )
+    if options.lanes is not None and (source.is_indexed or source.divides_itself):
+        raise ValueError(
+            "lanes= is for Shards, a Mix that has no length, and pack= without sizes=. This "
+            "loader's batches do not come from lanes, so drop it."
+        )
+    if options.lanes is not None and options.lanes % ordering.share.world_size:
+        raise ValueError(
+            f"{ordering.share.world_size} ranks cannot share lanes={options.lanes} equally. Pass a "
+            "multiple of the number of ranks, or drop lanes=."
+        )
+    if (
+        options.lanes is not None
+        and options.lanes > _MOST_LANES_OF_A_RANK * ordering.share.world_size
+    ):
+        raise ValueError(
+            f"lanes={options.lanes} would give a rank more than {_MOST_LANES_OF_A_RANK:,} lanes, "
+            "each with open files and a window of samples. Lower it."
+        )
     length = length_of(ordering.sampler) if is_sampled else 0
     if length is None or length * _INDEX_BYTES > memory_limit():
         found = "has no __len__" if length is None else f"gives {length:,}"
@@ -184,6 +206,25 @@ def require_startable(loader: data.DataLoader[Any]) -> None:
         raise AssertionError("timeout= needs workers to wait for. Set num_workers, or drop it.")
     if loader.num_workers and loader.prefetch_factor == 0:
         raise AssertionError("prefetch_factor must be greater than 0.")
+
+
+def require_divided(plan: Plan) -> None:
+    """Behind a wrapper, a corpus divides itself among workers but not among ranks. The user's own
+    wrapper may do that, which the ranks check as they go if they have a process group."""
+    ordering, dataset = plan.ordering, plan.source.dataset
+    if plan.source.divides_itself and ordering.share.world_size > 1:
+        is_unchecked = ordering.group is None
+        found = (
+            reachable([("dataset", dataset)]) if is_unchecked else with_members("dataset", dataset)
+        )
+        for path, each in found:
+            if issubclass(type(each), CorpusDataset) and (each is not dataset or is_unchecked):
+                raise ValueError(
+                    f"ranks= cannot divide {path}, since the loader gets only the samples of that "
+                    f"{type(each).__name__}. Give it to the loader directly: join several in one "
+                    "list of files or in a Mix, and change samples with transform=. If each rank "
+                    "has its own files, pass ranks=(0, 1)."
+                )
 
 
 def require_repeatable(plan: Plan) -> None:

@@ -50,3 +50,13 @@ class Feistel:
             high, low, high_bits, low_bits = low, high, low_bits, high_bits
         joined: Words = (high << np.uint64(low_bits)) | low
         return joined
+
+
+def scrambled(values: Words, seed: int) -> Words:
+    """Return a sort key for each value, so that sorting shuffles. No two values share a key."""
+    keys: Words = values + np.uint64(seed)
+    for multiplier in _MULTIPLIERS:
+        keys ^= keys >> np.uint64(31)
+        keys *= multiplier
+    keys ^= keys >> np.uint64(29)
+    return keys

@@ -78,3 +78,33 @@ class Seeded:
             _numpy.set_state(self._numpy)
         else:
             self._memory[:] = self._numpy
+
+
+def _mark() -> object:
+    """Return a value that changes with the first number that any seeded global generator gives."""
+    bits = _numpy.get_bit_generator()
+    memory = _memory_of(bits)
+    with Unintercepted():
+        of_torch = torch.default_generator.get_state().numpy()[:32].tobytes()
+    of_numpy = str(bits.state) if memory is None else memory[:8].tobytes()
+    return of_torch, of_numpy, _python_memory[:12].tobytes()
+
+
+class SampleSeeds:
+    """Lets each sample of a batch begin with freshly seeded generators, so that it can be made
+    again by itself. Seeding is slow, so a seed serves until a sample has drawn from it."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._mark: object = None
+
+    def next(self, is_used_up: bool = False) -> int:
+        """Return the seed that the generators now have.
+
+        :param is_used_up: whether the last seed has also served other generators.
+        """
+        if is_used_up or self._mark is None or _mark() != self._mark:
+            self._seed += 1
+            seed_globals(self._seed)
+            self._mark = _mark()
+        return self._seed

@@ -16,7 +16,7 @@ from ..rng.generators import derived
 from ..schedule.ordering import Schedule
 from ..state.position import EpochSeeds, Position, Resumption, SourcePosition
 from .history import History, Progress
-from .lane_replay import with_own_lanes
+from .lane_replay import with_lanes
 
 
 class Epoch(NamedTuple):
@@ -79,9 +79,7 @@ def opened_epoch(plan: Plan, history: History, has_warm_workers: bool) -> Epoch:
         with history.saved_rng.in_use():
             seeds = _drawn(seeds, schedule, plan)
     schedule.draw_order(position, seeds)
-    lanes = schedule.lanes(
-        position, seeds, functools.partial(with_own_lanes, plan, history.warn_once)
-    )
+    lanes = schedule.lanes(position, seeds, functools.partial(with_lanes, plan, history.warn_once))
     opened = position._replace(seeds=seeds, readings=None, lanes=lanes)
     if position.phase == "during":
         position = position._replace(lanes=lanes)

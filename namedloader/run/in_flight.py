@@ -181,8 +181,8 @@ class TasksInFlight:
             return f"It is the second time, so from here on that {source.item_name} is left out."
         return "It is the second time, so from here on that batch is left out."
 
-    def note_end(self, slot: Slot) -> None:
-        self._schedule.end_lane(self._schedule.lane_of(slot.task, slot.worker))
+    def note_end(self, slot: Slot, delivery: Delivery) -> None:
+        self._schedule.end_lane(self._schedule.lane_of(slot.task, slot.worker), delivery.lane)
 
     def position_after(self, position: Position, slot: Slot, delivery: Delivery) -> Position:
         seeds, _, _, ahead, readers, batches, skipped, sizes, _, lanes, bad, traded = position

@@ -219,7 +219,7 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
         if isinstance(delivery.error, Death):
             self._raise_death(delivery.error, slot.task)
         if delivery.outcome == "end":
-            in_flight.note_end(slot)
+            in_flight.note_end(slot, delivery)
         if in_flight.size:
             supervisor.fill(extra=1)
         if delivery.warnings or delivery.fingerprints or delivery.skipped or delivery.error:

@@ -2,57 +2,58 @@
 
 from __future__ import annotations
 
-import heapq
-import math
 from collections.abc import Callable
 
 from ..errors import add_note
 from ..plan.loader_plan import Plan
 from ..ranks import Ranks
+from ..schedule.dealing import Dealer
+from ..schedule.turns import LaneTurns
 from ..sources.status import IDLE
-from ..state.lane_position import LanePosition, Lanes, Stage
-from ..state.position import SourcePosition, Start, Task
+from ..state.lane_position import LanePlan, Lanes
+from ..state.position import SourcePosition, Start
 from ..workers.fetcher import Fetcher
 
 
-def with_own_lanes(plan: Plan, warn: Callable[[str, str], None], lanes: Lanes) -> Lanes:
+def with_lanes(
+    plan: Plan, warn: Callable[[str, str], None], dealer: Dealer, lanes: Lanes, needed: range
+) -> Lanes:
     """Every rank has taken as many steps as those whose state is here."""
-    (rank, world_size), count = plan.ordering.share, lanes.plan.count
-    if all(number in lanes.positions for number in plan.ordering.share.of(count)):
+    missing = [number for number in needed if number not in lanes.positions]
+    if not missing:
         return lanes
     warn(
         "replay",
-        "the state lacks this rank's lanes, so the epoch is read again from its start, which is "
+        "the state lacks other ranks' lanes, so the epoch is read again from its start, which is "
         "slow. Load all ranks' states: as a list, or with torch.distributed.checkpoint.",
     )
-    # How far a lane has come depends on the others that have shared a rank with it.
-    step = math.gcd(world_size, *(stage.world_size for stage in lanes.stages))
-    found = lanes._replace(
-        positions=dict.fromkeys(Ranks(rank % step, step).of(count), LanePosition())
-    )
+    unplanned = lanes.plan if lanes.plan.version_2 else LanePlan(0, 0, lanes.plan.seed, {})
+    found = lanes._replace(plan=unplanned, stages=(), positions={}, broken=())
     for stage in lanes.stages:
-        found = _after(stage, found._replace(stages=(stage,)), plan)
-    return lanes._replace(
-        positions=found.positions | lanes.positions, failed_files=found.failed_files
-    )
+        found, count = dealer.entered(found, stage, range), stage.world_size
+        is_last = len(found.stages) == len(lanes.stages)
+        for rank in sorted({number % count for number in missing}) if is_last else range(count):
+            own = {n: found.positions[n] for n in Ranks(rank, count).of(found.plan.count)}
+            steps = stage.steps[rank % len(stage.steps)]
+            after = _after(steps, found._replace(positions=own), plan)
+            found = after._replace(positions=found.positions | after.positions)
+    positions = {number: found.positions[number] for number in missing} | lanes.positions
+    return lanes._replace(positions=positions, broken=found.broken)
 
 
-def _after(stage: Stage, lanes: Lanes, plan: Plan) -> Lanes:
-    count, fetcher = lanes.plan.count, Fetcher(plan.recipe, 0, [0, IDLE])
+def _after(steps: int, lanes: Lanes, plan: Plan) -> Lanes:
+    fetcher, turns, number = Fetcher(plan.recipe, 0, [0, IDLE]), LaneTurns(lanes), 0
     fetcher.begin(Start(0, "resume", SourcePosition(), None, None, None, False, lanes=lanes))
-    left = dict(enumerate(stage.steps * (stage.world_size // len(stage.steps))))
-    due = sorted(p.turns * count + n for n, p in lanes.positions.items() if not p.has_ended)
-    while due:
-        number = heapq.heappop(due)
-        rank = number % count % stage.world_size
-        if left[rank] > 0:
-            delivery = fetcher.fetch(Task(number, None, None))
+    try:
+        while steps > 0 and (task := turns.task_from(number)) is not None:
+            delivery, number = fetcher.fetch(task), task.number + 1
             if delivery.error is not None:
                 add_note(delivery.error, "The corpus was being read again, to find its place.")
                 raise delivery.error
             assert delivery.lane is not None
-            lanes = lanes.after(delivery.lane)
-            left[rank] -= delivery.outcome == "batch"
-            if delivery.outcome != "end":
-                heapq.heappush(due, number + count)
+            lanes, steps = lanes.after(delivery.lane), steps - (delivery.outcome == "batch")
+            if delivery.outcome == "end":
+                turns.end(turns.lane_of(task), delivery.lane)
+    finally:
+        fetcher.close()
     return lanes

@@ -7,8 +7,9 @@ import warnings
 from ..errors import add_note, release_frames
 from ..foreign.inspection import has_method
 from ..plan.loader_plan import Plan
+from ..sources.samples import Skipped
 from ..sources.status import shown
-from ..state.lane_position import LaneReport, Lanes
+from ..state.lane_position import Lanes
 from ..state.position import Position
 from ..workers.delivery import Delivery
 from ..workers.duplicates import Comparison
@@ -37,8 +38,9 @@ class Review:
 
     def judge(self, delivery: Delivery, position: Position) -> None:
         self.show_warnings(delivery)
-        if delivery.lane is not None and delivery.skipped and position.lanes is not None:
-            _drop_known_failures(delivery, delivery.lane, position.lanes)
+        has_broken = delivery.lane is not None and bool(delivery.lane.broken)
+        if has_broken and position.lanes is not None:
+            self._judge_broken(delivery, position.lanes)
         # Once every sample is known to be bad, each counts again, or an endless loop would hang.
         if delivery.skipped and len(position.bad_indices) < self._plan.source.repeated_samples:
             news = {each.index: each for each in delivery.skipped}
@@ -47,17 +49,21 @@ class Review:
         for count, skipped in enumerate(delivery.skipped or (), position.skipped + 1):
             index, error = skipped
             if count > limit:
-                add_note(error, f"This is one bad sample more than max_skipped={limit} allows.")
+                add_note(
+                    error,
+                    f"This is one bad sample more than max_skipped={limit} allows. If the loop "
+                    "goes on, it does so without the batch that this sample was in.",
+                )
                 delivery.fail(error)
                 return
             if len(listed) < count - self._skipped_before_resume:
-                reason = f"{type(error).__name__}: {_first_words(error)}"
+                reason = _reason(error)
                 release_frames(error)
                 listed.append(skipped)
                 text = f"sample {shown(index)} is skipped ({count} of at most {limit}). {reason}"
                 warnings.warn(text, stacklevel=4)
         plan = self._plan
-        if delivery.outcome == "nothing" and not plan.ordering.may_leave_out_batch:
+        if delivery.outcome == "nothing" and not (plan.ordering.may_leave_out_batch or has_broken):
             remedy = (
                 "since no other sample that was tried could serve as filler"
                 if plan.batching.fills
@@ -69,6 +75,29 @@ class Review:
                 f"{shown([index for index, _ in delivery.skipped or ()])}, {remedy}."
             )
             delivery.fail(error)
+
+    def _judge_broken(self, delivery: Delivery, lanes: Lanes) -> None:
+        """Every lane that shares a file meets its failure, which counts once."""
+        report, skipped, known = delivery.lane, delivery.skipped or [], list(lanes.broken)
+        assert report is not None
+        found = {at: (name, file) for name, file, at in report.broken if 0 <= at < len(skipped)}
+        delivery.lane = report._replace(broken=tuple((*each[:2], -1) for each in report.broken))
+        delivery.skipped = [each for at, each in enumerate(skipped) if at not in found]
+        for at, file in found.items():
+            if file not in known:
+                known.append(file)
+                (index, error), limit = skipped[at], self._plan.source.max_broken(file[0])
+                reason, count = _reason(error), sum(name == file[0] for name, _ in known)
+                if count > limit and delivery.error is None:
+                    delivery.fail(error)
+                    self._stats.broken.append(Skipped(index, RuntimeError(reason)))
+                    continue
+                release_frames(error)
+                self._stats.broken.append(skipped[at])
+                text = (
+                    f"a file is left out from {index!r} on ({count} of at most {limit}). {reason}"
+                )
+                warnings.warn(text, stacklevel=5)
 
     def check_length(self, reported: int, count: int) -> None:
         if count > reported:
@@ -87,16 +116,7 @@ class Review:
         )
 
 
-def _drop_known_failures(delivery: Delivery, report: LaneReport, lanes: Lanes) -> None:
-    """Every lane that shares a file meets its failure, which counts once."""
-    known = {at for file, at in report.failed_files if file in lanes.failed_files}
-    if known:
-        news = tuple((file, -1) for file, at in report.failed_files if at not in known)
-        kept = [each for at, each in enumerate(delivery.skipped or ()) if at not in known]
-        delivery.skipped, delivery.lane = kept, report._replace(failed_files=news)
-
-
-def _first_words(error: BaseException) -> str:
-    """Its own message, without the traceback that one from a worker shows."""
+def _reason(error: BaseException) -> str:
+    """Its type and its own message, without the traceback that one from a worker shows."""
     is_simple = len(error.args) == 1 and isinstance(error.args[0], str)
-    return str.__str__(error.args[0]) if is_simple else str(error)
+    return f"{type(error).__name__}: {str.__str__(error.args[0]) if is_simple else error}"

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import reprlib
+from collections.abc import Callable
 from typing import NamedTuple
 
+from ..schedule.ordering import Estimate
 from ..sources.samples import Skipped
 from ..sources.timing import MOST_SLOW, Slow
 from ..workers.delivery import Delivery
 
 _BOTTLENECK_FRACTION = 0.1
 _OUTLIER_FACTOR = 5
+_REPEATED_READS = 1.25
 _GROWTH_ADVICE = (
     "The workers' private memory keeps growing. If the dataset holds a long list of Python "
     "objects, each worker is copying it: put it in a SharedList. If the dataset keeps samples, "
@@ -53,6 +56,27 @@ class Stats:
     is_tuned: bool = False  # Whether num_workers is "auto".
     #: For each worker whose private memory keeps growing, by how many bytes at least. Linux only.
     growing: dict[int, int] = dataclasses.field(default_factory=dict)
+    #: ``(index, exception)`` of the first record that was left out of each broken file.
+    broken: list[Skipped] = dataclasses.field(default_factory=list)
+    # For each worker: how many records the user's `read` has given, and how many it has kept.
+    reads: dict[int, tuple[int, int]] = dataclasses.field(default_factory=dict)
+    has_ended: bool = False
+    # An estimate may have to count a few files, so it is made only when somebody asks.
+    estimate: Callable[[], Estimate] | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def progress(self) -> float | None:
+        """The share of the epoch that has been delivered. It is exact if the loader has a length,
+        estimated for ``Shards`` and ``pack=``, and None if nothing tells."""
+        if self.has_ended or self.estimate is None:
+            return float(self.has_ended)
+        return self.estimate().progress
+
+    @property
+    def unread(self) -> dict[str, float]:
+        """For each source of a ``Mix`` that has no length, an estimate of the share that this
+        rank's lanes have not yet read once."""
+        return {} if self.estimate is None else self.estimate().unread
 
     @property
     def wait_fraction(self) -> float:
@@ -68,15 +92,17 @@ class Stats:
         return {name: SourceCounts(*each, each[at] / total) for name, each in self.counts.items()}
 
     def copy(self) -> Stats:
-        return dataclasses.replace(self, slowest=list(self.slowest), skipped=list(self.skipped))
+        return dataclasses.replace(
+            self, slowest=list(self.slowest), skipped=list(self.skipped), broken=list(self.broken)
+        )
 
     def __reduce__(self) -> tuple[type[Stats], tuple[object, ...]]:
         # A loader that has run must still pickle, whatever exceptions it has met.
-        fields = dataclasses.replace(self, skipped=[])
+        fields = dataclasses.replace(self, skipped=[], broken=[], estimate=None)
         return Stats, tuple(vars(fields).values())
 
     def __repr__(self) -> str:
-        if not (self.batches or self.skipped):
+        if not (self.batches or self.skipped or self.broken):
             return "no batch has been loaded yet"
         stages = {
             "reading": self.read_seconds,
@@ -93,18 +119,28 @@ class Stats:
                 f"{name} ({samples:,} samples, {share:.1%}{' of the packed data' * (elements > 0)})"
                 for name, (samples, elements, share) in self.sources.items()
             ),
+            "unread": ", ".join(
+                f"{name} (about {share:.0%})"
+                for name, share in (self.unread if self.has_ended and self.counts else {}).items()
+                if share >= 0.005
+            ),
             "memory": ", ".join(
                 f"worker {worker} has grown by over {size / 1e6:,.0f} MB"
                 for worker, size in sorted(self.growing.items())
             ),
             "slowest": ", ".join(f"{reprlib.repr(i)} ({1e3 * s:.2f} ms)" for i, s in self.slowest),
-            "skipped": ", ".join(
-                [f"{reprlib.repr(i)} ({type(why).__name__})" for i, why in self.skipped[:MOST_SLOW]]
-                + [f"and {len(self.skipped) - MOST_SLOW} more"] * (len(self.skipped) > MOST_SLOW)
-            ),
+            "skipped": _listed(self.skipped, reprlib.repr),
+            "broken": _listed(self.broken, repr),
         }
         table = [f"{label:<11}{text}" for label, text in rows.items() if text]
         table += [_GROWTH_ADVICE] * bool(self.growing)
+        read, kept = (sum(each[at] for each in self.reads.values()) for at in (0, 1))
+        if read > _REPEATED_READS * kept > 0:
+            table.append(
+                "Lanes in several processes share files, so read= gives each record "
+                f"{read / kept:.1f} times. Move any decoding or tokenizing from read= to "
+                "transform=, which runs once."
+            )
         return "\n".join([*table, self._advice(max(stages, key=stages.__getitem__))])
 
     def _advice(self, stage: str) -> str:
@@ -128,6 +164,11 @@ class Stats:
         return f"The loader is the bottleneck, mostly in {stage}. {advice}"
 
 
+def _listed(skipped: list[Skipped], shown: Callable[[object], str]) -> str:
+    texts = [f"{shown(index)} ({type(why).__name__})" for index, why in skipped[:MOST_SLOW]]
+    return ", ".join(texts + [f"and {len(skipped) - MOST_SLOW} more"] * (len(skipped) > MOST_SLOW))
+
+
 def add_delivery(stats: Stats, delivery: Delivery) -> None:
     stats.read_seconds += delivery.read_seconds
     stats.collate_seconds += delivery.collate_seconds
@@ -138,6 +179,8 @@ def add_delivery(stats: Stats, delivery: Delivery) -> None:
             name: (before[name][0] + samples, before[name][1] + elements)
             for name, (samples, elements) in delivery.counts.items()
         }
+    if delivery.lane is not None and delivery.lane.reads[0]:
+        stats.reads = stats.reads | {delivery.worker: delivery.lane.reads}
     if delivery.grown_bytes:
         stats.growing = stats.growing | {delivery.worker: delivery.grown_bytes}
     if delivery.slowest is not None:

@@ -23,13 +23,17 @@ from ..rng.accessors import Role, SavedAttributes, StateAccessors, generator_acc
 from ..rng.generators import SavedGlobalRng, derived
 from ..sources.kinds import Source
 from ..state.fingerprint import Fingerprint
-from ..state.lane_position import Lanes
+from ..state.lane_position import LaneReport, Lanes
 from ..state.position import BatchSizes, EpochSeeds, Position, Resumption, SourcePosition, Task
 from ..state.stored import key_of_rank
+from .dealing import Dealer
 from .last_steps import Splitter
 
 if TYPE_CHECKING:  # A build of torch may have no torch.distributed.
     from torch.distributed import ProcessGroup
+
+
+LaneFinder = Callable[[Dealer, Lanes, range], Lanes]
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,8 @@ class Ordering:
     is_dealt: bool  # Whether the loader, and not the dataset, gives each rank its batches.
     agrees_each_step: bool  # Whether the ranks must tell each other when their data ends.
     may_leave_out_batch: bool  # Whether the ranks stay in step if one of them loses a batch.
+    lanes: int  # How many lanes a corpus gets, on all ranks together.
+    has_fixed_lanes: bool  # Whether `lanes=` has chosen that number.
 
     @property
     def divides(self) -> bool:
@@ -80,6 +86,13 @@ class Ordering:
         # Where the loader deals the batches out, their numbers tell the ranks' batches apart.
         rank = 0 if self.is_dealt else self.ranks.rank
         return None if self.seed is None else derived(self.seed, epoch, rank)
+
+
+class Estimate(NamedTuple):
+    """How far an epoch has come."""
+
+    progress: float | None
+    unread: dict[str, float] = {}  # noqa: RUF012  For each source of a Mix in lanes, its share.
 
 
 @dataclass(eq=False)
@@ -129,12 +142,10 @@ class Schedule:
             seed = derived(seed, drawn_seed(ordering.generator))
         return derived(seed, seeds.epoch, "corpus")
 
-    def lanes(
-        self, position: Position, seeds: EpochSeeds, found: Callable[[Lanes], Lanes]
-    ) -> Lanes | None:
+    def lanes(self, position: Position, seeds: EpochSeeds, found: LaneFinder) -> Lanes | None:
         """Return this rank's lanes, if there are any. This is called once the seeds are drawn.
 
-        :param found: completes lanes that were loaded without this rank's positions.
+        :param found: adds the positions of those of these lanes that a loaded state lacks.
         """
         return None
 
@@ -181,6 +192,12 @@ class Schedule:
         """Return how many batches of the position's epoch are still to come, if that is known."""
         return None
 
+    def estimate(self, position: Position, length: int | None) -> Estimate:
+        """Say how far the position's epoch has come. `length` is that of the loader."""
+        left = self.count_left(position) if position.phase == "during" else None
+        total = length if left is None else position.batches + left
+        return Estimate(min(position.batches / total, 1.0) if total else None)
+
     def is_spent(self, position: Position) -> bool:
         """Whether the position's epoch is known to have no batch left for any rank."""
         return self.count_left(position) == 0
@@ -196,7 +213,7 @@ class Schedule:
         """Return the lane of a sequential source that a task of this worker reads."""
         return worker
 
-    def end_lane(self, lane: int) -> None:
+    def end_lane(self, lane: int, report: LaneReport | None = None) -> None:
         """Give this lane no more tasks."""
 
     def seed_for_new_workers(self, position: Position) -> int:

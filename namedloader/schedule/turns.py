@@ -6,15 +6,82 @@ from collections.abc import Callable, Sequence
 
 from ..rng.accessors import GLOBALS, Role, StateAccessors
 from ..state.fingerprint import Fingerprint
+from ..state.lane_position import FIRST_JOINED_TURN, Joining, LaneReport, Lanes, Rest
 from ..state.position import Position, Resumption, SourcePosition, Task
 from .ordering import Schedule
 
+_JOINED = -1  # In the place of a lane's number.
+
+
+class Turns:
+    """Task k is a turn of lane k mod `count`. Other ranks' lanes and ended ones are left out.
+
+    :param firsts: for each of this rank's lanes that goes on, its first task.
+    """
+
+    def __init__(self, count: int, firsts: dict[int, int]) -> None:
+        self.count, self.firsts = count, firsts
+
+    def task_from(self, number: int) -> Task | None:
+        count, firsts = self.count, self.firsts
+        if firsts.get(number % count, number + 1) > number:
+            if not firsts:
+                return None
+            number = min(max(first, number + (n - number) % count) for n, first in firsts.items())
+        return Task(number, None, None)
+
+    def end(self, lane: int, report: LaneReport | None) -> None:
+        self.firsts.pop(lane, None)
+
+
+class LaneTurns(Turns):
+    """Once a rank's lanes have ended, the samples that they hold get turns of their own."""
+
+    def __init__(self, lanes: Lanes) -> None:
+        count, own = lanes.plan.count, lanes.positions
+        super().__init__(count, {n: p.turns * count + n for n, p in own.items() if not p.has_ended})
+        self._ended = {number: position for number, position in own.items() if position.has_ended}
+        self._rests: dict[int, Rest] = {}
+        self._joining: Joining | None = None
+        self._join_if_due()
+
+    def lane_of(self, task: Task) -> int:
+        turn, lane = divmod(task.number, self.count)
+        return _JOINED if turn >= FIRST_JOINED_TURN else lane
+
+    def task_from(self, number: int) -> Task | None:
+        if (task := super().task_from(number)) is None or (joining := self._joining) is None:
+            return task
+        is_first = task.number in self.firsts.values()
+        return Task(task.number, joining if is_first else joining._replace(rests=()), None)
+
+    def end(self, lane: int, report: LaneReport | None) -> None:
+        if lane == _JOINED:
+            self.firsts = {}
+        elif self._joining is None:
+            if report is not None:
+                self._ended[lane] = report.position
+                self._rests |= {lane: report.rest} if report.rest else {}
+            self.firsts.pop(lane, None)
+            self._join_if_due()
+
+    def _join_if_due(self) -> None:
+        if self.firsts:
+            return
+        numbers = sorted(self._ended)
+        ended = [self._ended[number] for number in numbers]
+        if held := tuple(each for position in ended for each in position.held):
+            turns = max(FIRST_JOINED_TURN, *(position.turns for position in ended))
+            states = tuple(each for position in ended for each in position.block_states)
+            position = ended[0]._replace(turns=turns, held=held, progress=(), block_states=states)
+            joining = Joining(position, list(self._rests.values()))
+            self._joining, self.firsts = joining, {numbers[0]: turns * self.count + numbers[0]}
+
 
 class TurnSchedule(Schedule):
-    """Task k is a turn of lane k mod L. The turns of other ranks and ended lanes are left out."""
+    """Its position is the number of the next task."""
 
-    _count: int  # How many lanes there are on all ranks.
-    _firsts: dict[int, int]  # For each of this rank's lanes that goes on, its first task.
+    _turns: Turns
 
     def begin(self, position: Position) -> None:
         self._taken = 0
@@ -26,16 +93,12 @@ class TurnSchedule(Schedule):
         self._saved_rng.adopt(position.readings or {})
 
     def next_task(self) -> Task | None:
-        taken, count, firsts = self._taken, self._count, self._firsts
-        if firsts.get(taken % count, taken + 1) > taken:
-            if not firsts:
-                return None
-            taken = min(max(first, taken + (n - taken) % count) for n, first in firsts.items())
-        self._taken = taken + 1
-        return Task(taken, None, None)
+        task = self._turns.task_from(self._taken)
+        self._taken = self._taken if task is None else task.number + 1
+        return task
 
-    def end_lane(self, lane: int) -> None:
-        self._firsts.pop(lane, None)
+    def end_lane(self, lane: int, report: LaneReport | None = None) -> None:
+        self._turns.end(lane, report)
 
     def snapshot(self) -> SourcePosition:
         return SourcePosition(self._taken)
@@ -44,11 +107,8 @@ class TurnSchedule(Schedule):
         self._taken = snapshot.taken
 
     def fingerprint(self) -> Fingerprint:
-        fingerprint, sizing, packing = (
-            super().fingerprint(),
-            self._batching.sizing,
-            self._batching.packing,
-        )
+        fingerprint = super().fingerprint()
+        sizing, packing = self._batching.sizing, self._batching.packing
         batcher = {"sort_window": sizing and sizing.window, "pack": packing and packing.signature}
         return fingerprint._replace(within_epoch=fingerprint.within_epoch | batcher)
 
@@ -58,8 +118,8 @@ class StreamSchedule(TurnSchedule):
 
     def begin(self, position: Position) -> None:
         self._taken = position.order.taken if position.phase == "during" else 0
-        self._count = self._ordering.copies
-        self._firsts = dict.fromkeys(range(self._count), 0)
+        copies = self._ordering.copies
+        self._turns = Turns(copies, dict.fromkeys(range(copies), 0))
 
     def fingerprint(self) -> Fingerprint:
         ordering, (always, within, key, _) = self._ordering, super().fingerprint()
@@ -72,7 +132,8 @@ class StreamSchedule(TurnSchedule):
         return stock_length()
 
     def workers_for(self, task: Task, count: int) -> Sequence[int]:
-        return [worker for worker in super().workers_for(task, count) if worker in self._firsts]
+        live = self._turns.firsts
+        return [worker for worker in super().workers_for(task, count) if worker in live]
 
     def seed_for_new_workers(self, position: Position) -> int:
         """A stream must repeat itself, so its workers keep their seeds."""

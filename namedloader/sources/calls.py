@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..device.targets import current_device, make_current
+from .refills import Witness
 
 Method = Callable[[Any], Any]  # A dataset's __getitem__ or __getitems__.
 
@@ -34,10 +35,20 @@ class Result(NamedTuple):
 class Call:
     """One call, which one thread waits for. A Future would cost more than a quick read does."""
 
-    __slots__ = ("_is_pending", "argument", "is_cancelled", "method", "result", "task")
+    __slots__ = (
+        "_is_pending",
+        "_is_watched",
+        "argument",
+        "is_cancelled",
+        "method",
+        "result",
+        "task",
+        "witness",
+    )
 
-    def __init__(self, method: Method, argument: object) -> None:
-        self.method, self.argument = method, argument
+    def __init__(self, method: Method, argument: object, is_watched: bool) -> None:
+        self.method, self.argument, self._is_watched = method, argument, is_watched
+        self.witness: Witness | None = None
         self.result: Result | None = None
         self.task: asyncio.Task[None] | None = None
         self.is_cancelled = False
@@ -45,6 +56,8 @@ class Call:
         self._is_pending.acquire()
 
     def finish(self, result: Result) -> None:
+        if self._is_watched:
+            self.witness = Witness(result.value)
         self.result, self.task = result, None
         self._is_pending.release()
 
@@ -96,8 +109,9 @@ class Calls:
         self._threads = 0
         weakref.finalize(self, self._queue.put, None)
 
-    def start(self, method: Method, arguments: list[object]) -> list[Call]:
-        calls = [Call(method, argument) for argument in arguments]
+    def start(self, method: Method, arguments: list[object], watched: int = 0) -> list[Call]:
+        """:param watched: how many of the first results get a witness as soon as they are made."""
+        calls = [Call(method, argument, at < watched) for at, argument in enumerate(arguments)]
         if inspect.iscoroutinefunction(method):
             loop = _event_loop(os.getpid())  # It may be older than the choice of the device.
             loop.call_soon_threadsafe(_begin_tasks, calls, self._slots, current_device())

@@ -50,7 +50,9 @@ class ConcurrentRowReader(RowReader):
         if ticket not in self._begun:
             dataset, inner = self._way_to(keys, one_by_one)
             method = dataset.__getitems__ if inner is None else dataset.__getitem__
-            self._begun[ticket] = self._calls.start(method, [keys] if inner is None else inner)
+            arguments = [keys] if inner is None else inner
+            self._begun[ticket] = self._calls.start(method, arguments, self._to_watch)
+            self._to_watch -= len(arguments)
 
     def read(
         self,
@@ -109,10 +111,20 @@ class ConcurrentRowReader(RowReader):
                         deque(map(self._result, calls), maxlen=0)
                     return Read((), indices, error=result.error)
                 failures[at] = result.error
+        if calls and calls[0].witness is not None:
+            self._require_unchanged(calls)
         stamps = [0.0, *itertools.accumulate(result.seconds for result in results)]
         timer.note_batch(stamps, indices)
         timer.call_seconds += stamps[-1]
         return Read([result.value for result in results], indices, failures=failures)
+
+    def _require_unchanged(self, calls: list[Call]) -> None:
+        if len(calls) == 1 and self._batches == 1:  # Only a later call can overwrite this sample.
+            for later in list(self._begun.values())[1:2]:
+                deque(map(self._result, later[:1]), maxlen=0)
+        for call in calls:
+            if call.witness is not None:
+                call.witness.require_unchanged("the dataset")
 
     def _whole(self, call: Call, keys: Any, indices: Any, places: Places) -> Read:
         self._host.status[PLACE] = READING

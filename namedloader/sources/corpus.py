@@ -2,36 +2,20 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from ..collate.extra_fields import with_field
 from ..rng.generators import derived
-from ..state.lane_position import LanePlan
+from ..state.lane_position import WHOLE
 from ..tensor.containers import Kind, kind_of
-from .division import WHOLE, Numbers, cuts_of, lanes_for, shuffled
+from .shard_files import Files
+from .status import TRANSFORMING
 
 Until = Literal["first", "all", "never"]
 
-# A corpus has more than the fewest lanes only if each gets at least this much.
-_LANE_BYTES, _LANE_FILES, _LANE_ROWS = 32 << 20, 2, 2048
 # A sample's index has the number of its source from this bit on.
 SOURCE_SHIFT = 56
-
-
-class Files(NamedTuple):
-    """What `Shards` was given, in sorted order."""
-
-    paths: Sequence[str | os.PathLike[str]]
-    sizes: Numbers
-    read: Callable[[Any], Iterable[object]]
-    shuffle_window: int
-    # One digest of the paths, and one of the sizes with the paths below their common directory.
-    digests: tuple[str, str]
-
-    def order(self, seed: int | None) -> Numbers:
-        return shuffled(range(len(self.paths)), len(self.paths), seed)
 
 
 class Rows(Protocol):
@@ -57,14 +41,15 @@ class Ending(NamedTuple):
     until: Until
     parts: tuple[int | Ending, ...]
 
-    def is_reached(self, is_through: Sequence[bool | None]) -> bool | None:
-        """None stands for a source, or a whole Mix, that has no weight and so does not count."""
-        found = (
-            is_through[p] if isinstance(p, int) else p.is_reached(is_through) for p in self.parts
-        )
+    def progress(self, done: Sequence[float | None]) -> float | None:
+        """Return the share of the epoch that is over, from that of each source's first pass.
+
+        None stands for a source, or a whole Mix, that has no weight and so does not count.
+        """
+        found = (done[p] if isinstance(p, int) else p.progress(done) for p in self.parts)
         if not (counted := [each for each in found if each is not None]):
             return None
-        return self.until != "never" and (any if self.until == "first" else all)(counted)
+        return 0.0 if self.until == "never" else (max if self.until == "first" else min)(counted)
 
     def renumbered(self, first: int) -> Ending:
         parts = (p + first if isinstance(p, int) else p.renumbered(first) for p in self.parts)
@@ -85,19 +70,21 @@ class Corpus(NamedTuple):
     ending: Ending = Ending("first", (0,))
     # For each source: the fields that `Mix(key=)` adds to its samples, as keys and values.
     labels: tuple[tuple[tuple[str, str], ...], ...] = ((),)
+    by: str | None = None  # The dimension that the weights are shares of, if not of the samples.
 
     def has_ended(self, is_through: Iterable[bool], weights: Sequence[float] = ()) -> bool:
         """Whether the epoch is over once these sources have been through a whole pass."""
         pairs = zip(is_through, weights or self.weights, strict=True)
-        return bool(self.ending.is_reached([each if weight else None for each, weight in pairs]))
+        return bool(self.ending.progress([each if weight else None for each, weight in pairs]))
 
     @property
     def is_endless(self) -> bool:
         return not self.has_ended([True] * len(self.sources))
 
     @property
-    def has_only_rows(self) -> bool:
-        return not any(isinstance(each, Files) for each in self.sources)
+    def is_indexed(self) -> bool:
+        """Whether its order is known without reading a sample."""
+        return self.by is None and not any(isinstance(each, Files) for each in self.sources)
 
     @property
     def lengths(self) -> list[int]:
@@ -114,23 +101,9 @@ class Corpus(NamedTuple):
                 sample = with_field(sample, kind, key, name, "the Mix's key=")
         return sample
 
-    def lane_count(self, fewest: int) -> int:
-        wanted = [
-            min(int(each.sizes.sum()) // _LANE_BYTES, len(each.paths) // _LANE_FILES)
-            if isinstance(each, Files)
-            else len(each) // _LANE_ROWS
-            for each in self.sources
-        ]
-        return lanes_for(max(wanted), fewest)
-
-    def plan(self, lanes: int, seed: int | None, shuffles: bool) -> LanePlan:
-        cuts = [
-            cuts_of(each.sizes[each.order(source_seed(seed, name) if shuffles else None)], lanes)
-            if isinstance(each, Files)
-            else tuple(-(-len(each) * lane // lanes) for lane in range(lanes + 1))
-            for name, each in zip(self.names, self.sources, strict=True)
-        ]
-        return LanePlan(lanes, seed, tuple(cuts))
+    def max_broken(self, name: str) -> int:
+        source = self.sources[self.names.index(name)]
+        return source.max_broken if isinstance(source, Files) else 0
 
     def index_of(self, source: int, key: Any) -> object:
         """Return a sample's index. `key` is its key in a dataset, or `file * 2**32 + record`."""
@@ -147,12 +120,14 @@ class Corpus(NamedTuple):
         """Say what is being read, from the index that the worker's status shows."""
         source, key = divmod(index, 1 << SOURCE_SHIFT)
         if isinstance(files := self.sources[source], Files):
+            if key & TRANSFORMING:
+                return f"{_record(files, key ^ TRANSFORMING)}, in transform="
             return f"{_record(files, key)}, or one of the records just after it"
         return f"index {self.index_of(source, key)!r}"
 
 
 def _record(files: Files, key: int) -> str:
-    return f"record {key % WHOLE} of {os.fspath(files.paths[key // WHOLE])}"
+    return f"record {key % WHOLE} of {files.names[key // WHOLE]}"
 
 
 def source_seed(seed: int | None, name: str) -> int | None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from ..collate.context import CollateContext, Destination
 from ..foreign.transforms import TransformSeeder
 from ..rng.generators import SavedGlobalRng
-from ..rng.seeding import Seeded, seed_globals
+from ..rng.seeding import SampleSeeds, Seeded, seed_globals
 from ..state.position import Task
 from .status import IDLE, WorkerStatus
 from .timing import SampleTimer
@@ -39,6 +39,7 @@ class Host:
     coming: Coming = tuple
     transforms: TransformSeeder = field(default_factory=lambda: TransformSeeder(None))
     timer: SampleTimer = field(default_factory=SampleTimer)
+    sample_seeds: SampleSeeds | None = None  # For the present task of a corpus.
 
     def seeding(self, seed: int, indices: object = None) -> AbstractContextManager[object]:
         """:param indices: the indices that will be read, if they are known."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -72,6 +73,10 @@ class Source:
     @property
     def repeated_samples(self) -> int:
         """If an epoch may read a sample more than once, how many different samples there are."""
+        return 0
+
+    def max_broken(self, name: str) -> int:
+        """How many files of this source of a corpus may fail part-way."""
         return 0
 
     def present_position(self) -> SourcePosition | None:
@@ -202,16 +207,18 @@ class CorpusSource(Source):
 
     @property
     def repeated_samples(self) -> int:
-        """A lane waits for a good sample from the source that is due, so the shortest one
-        counts."""
-        corpus = self.corpus
-        if not (corpus.has_only_rows and corpus.ending.may_repeat):
-            return 0
-        return min(itertools.compress(corpus.lengths, corpus.weights))
+        """Files are not counted, and a lane gives up by itself on a source with no good sample."""
+        return sys.maxsize if self.corpus.ending.may_repeat else 0
 
     @property
     def dataset_to_seed(self) -> None:
         """A corpus seeds its transforms itself, for each block of samples that it reads."""
+        return None
+
+    def max_broken(self, name: str) -> int:
+        return self.corpus.max_broken(name)
+
+    def keys_of(self, task: Task) -> None:
         return None
 
     def _sample_at(self, number: int, place: int, task: Task) -> str:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import bisect
-import os
 from typing import Any, NamedTuple
 
 from torch.utils import data
 
+from ..state.lane_position import WHOLE
 from .cached import Cached
-from .corpus import SOURCE_SHIFT, Corpus, Files
-from .division import WHOLE
-from .lane import corpus_of
+from .corpus import SOURCE_SHIFT, Corpus
+from .corpus_dataset import corpus_of
 from .records import Records
+from .shard_files import Files
 
 
 class Location(NamedTuple):
@@ -59,5 +59,5 @@ def _in_corpus(corpus: Corpus, index: int) -> Location:
         raise IndexError(f"no sample of this loader has the index {index}.")
     name = corpus.names[number] or None
     if isinstance(source, Files):
-        return Location(name, os.fspath(source.paths[key // WHOLE]), key % WHOLE)
+        return Location(name, source.names[key // WHOLE], key % WHOLE)
     return location_of(source, key)._replace(source=name)

@@ -12,9 +12,10 @@ from torch.utils.data import IterableDataset
 
 from ..foreign.inspection import Found, has_method
 from ..foreign.wrappers import Wrapper, set_epoch_of
-from .corpus import Corpus, Ending, Files, Rows, Until
-from .lane import CorpusDataset, corpus_of
+from .corpus import Corpus, Ending, Rows, Until
+from .corpus_dataset import CorpusDataset, corpus_of
 from .mix_order import MixOrder
+from .shard_files import Files
 from .shards import Shards
 
 # A sample's index keeps seven bits for its source.
@@ -30,6 +31,8 @@ class Mix(CorpusDataset, Wrapper):
     :param until: the epoch ends when the ``"first"`` source does, when ``"all"`` have been through
         once, or ``"never"``. With the last two, a source that has ended begins again.
     :param key: the name of an extra field with each sample's source.
+    :param by: a dimension, such as that of the tokens. The weights are then shares of its size, and
+        the Mix has no length.
     """
 
     __module__ = "namedloader"
@@ -40,6 +43,7 @@ class Mix(CorpusDataset, Wrapper):
         *,
         until: Until = "first",
         key: str | None = None,
+        by: str | None = None,
     ) -> None:
         if not isinstance(sources, Mapping) or not all(map(_is_entry, sources.items())):
             raise TypeError("Mix takes names, sources and weights, as in Mix({'web': (web, 0.7)}).")
@@ -49,8 +53,10 @@ class Mix(CorpusDataset, Wrapper):
             raise ValueError(f"Mix's until= is 'first', 'all' or 'never', not {until!r}.")
         if key is not None and not isinstance(key, str):
             raise TypeError(f"Mix's key= takes the name of the field to add, not {key!r}.")
+        if by is not None and not isinstance(by, str):
+            raise TypeError(f"Mix's by= takes a dimension's name, such as 'time', not {by!r}.")
         self.sources = dict(sorted(sources.items()))
-        self._corpus, self._key = _joined(self.sources, until, key), key
+        self._corpus, self._key = _joined(self.sources, until, key, by), key
         _require_drawable(self._corpus)
 
     def _members(self) -> list[Found]:
@@ -59,12 +65,14 @@ class Mix(CorpusDataset, Wrapper):
     def _with_members(self, members: Sequence[Any]) -> Mix:
         clone, entries = copy.copy(self), zip(self.sources.items(), members, strict=True)
         clone.sources = {name: (member, weight) for (name, (_, weight)), member in entries}
-        clone._corpus = _joined(clone.sources, self._corpus.ending.until, self._key)
+        clone._corpus = _joined(
+            clone.sources, self._corpus.ending.until, self._key, self._corpus.by
+        )
         return clone
 
     def __len__(self) -> int:
-        if self._corpus.is_endless or not self._corpus.has_only_rows:
-            raise TypeError("a Mix has no length if it holds Shards, or if it never ends.")
+        if self._corpus.is_endless or not self._corpus.is_indexed:
+            raise TypeError("a Mix has no length if it holds Shards, has by=, or never ends.")
         return MixOrder(self._corpus, None).length
 
     def __bool__(self) -> bool:
@@ -90,13 +98,21 @@ def _weight(name: str, weight: float) -> float:
 
 
 def _joined(
-    members: Mapping[str, tuple[Shards | Mix | Rows, float]], until: Until, key: str | None
+    members: Mapping[str, tuple[Shards | Mix | Rows, float]],
+    until: Until,
+    key: str | None,
+    by: str | None,
 ) -> Corpus:
     """The sources of a Mix within this one become sources of its own, named "outer/inner"."""
     names, sources, weights, labels = list[str](), list[Files | Rows](), [], []
     parts: list[int | Ending] = []
     for name, (member, weight) in members.items():
         inner, weight = _as_corpus(name, member), _weight(name, weight)
+        if len(inner.names) > 1 and inner.by != by:
+            raise ValueError(
+                f"the Mix {name!r} has by={inner.by!r}, but the Mix around it has by={by!r}. Give "
+                "both the same."
+            )
         parts.append(inner.ending.renumbered(len(names)) if inner.names[0] else len(names))
         names += [f"{name}/{each}" if each else name for each in inner.names]
         sources += inner.sources
@@ -109,7 +125,7 @@ def _joined(
     if not any(weights):
         raise ValueError("every weight of the Mix is 0. Give at least one source more.")
     ending = Ending(until, tuple(parts))
-    return Corpus(tuple(names), tuple(sources), tuple(weights), ending, tuple(labels))
+    return Corpus(tuple(names), tuple(sources), tuple(weights), ending, tuple(labels), by)
 
 
 def _as_corpus(name: str, source: Shards | Mix | Rows) -> Corpus:

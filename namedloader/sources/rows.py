@@ -9,11 +9,15 @@ from typing import Any, Protocol, TypeGuard
 from ..errors import add_note
 from ..foreign.wrappers import behind_subsets, inner_indices
 from .host import Host
+from .refills import Witness
 from .samples import Read
 from .status import PLACE, READING, shown
 from .tables import gatherer
 
 Places = Iterable[int] | None
+
+# So many samples of each epoch are watched for a dataset that overwrites them.
+_WATCHED_SAMPLES = 4
 
 
 def is_listed(keys: object) -> TypeGuard[Collection[object]]:
@@ -43,6 +47,7 @@ class RowReader:
         self._dataset, self._host, self._goes_on = dataset, host, goes_on
         self._subsets, self._base = behind_subsets(dataset)
         self._gather = gatherer(self._base) if by_column else None
+        self._to_watch = _WATCHED_SAMPLES
 
     def expect(self, ticket: Hashable, keys: Any, one_by_one: bool = False) -> None:
         """Hear which keys a later `read` with this ticket will ask for."""
@@ -107,6 +112,7 @@ class RowReader:
         samples: list[object] = []
         failures: dict[int, Exception] = {}
         stamps, is_timed = [perf_counter()], timer.timed_batches > 0
+        witnesses: list[Witness] = []
         for status[PLACE], key in (
             enumerate(keys) if places is None else zip(places, keys, strict=True)
         ):
@@ -120,6 +126,11 @@ class RowReader:
                 samples.append(None)
             if is_timed:
                 stamps.append(perf_counter())
+                if self._to_watch > 0:
+                    self._to_watch -= 1
+                    witnesses.append(Witness(samples[-1]))
+        for witness in witnesses:
+            witness.require_unchanged("the dataset")
         timer.note_batch(stamps, indices)
         return Read(samples, indices, failures=failures)
 

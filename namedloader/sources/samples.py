@@ -12,9 +12,9 @@ from .status import shown
 
 T = TypeVar("T")
 
-# A sample, the number of its source, its offset in that source, and its ordinal among the samples
-# that its lane has from that source. It is a plain tuple because one is made for every sample.
-Item = tuple[Any, int, int, int]
+# A sample, the number of its source, its key in that source, and whatever its cursor needs to find
+# it again. It is a plain tuple because one is made for every sample.
+Item = tuple[Any, int, Any, Any]
 
 # By source of a Mix: a batch's samples, and its elements along the packed dimension.
 Counts = dict[str, tuple[int, int]]

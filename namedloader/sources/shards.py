@@ -2,91 +2,102 @@
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 import numbers
 import os
 import zlib
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
-from .corpus import Corpus, Files
+from .corpus import Corpus
+from .corpus_dataset import CorpusDataset
 from .division import Numbers
-from .lane import CorpusDataset
-
-File = TypeVar("File", bound="str | os.PathLike[str]")
+from .files import remote
+from .files.data_file import DataFile
+from .files.listing import FilesArgument, below_common_folder, list_files, list_names
+from .shard_files import USUAL_INTERLEAVE, FormattedFiles, Name, UserFiles
 
 # A window is held in memory by each lane, so a larger one is a mistake.
 _LARGEST_WINDOW = 2**24
+_MOST_INTERLEAVED = 1024
 # What each file is taken to hold if none has a size, as with URLs.
 _ASSUMED_BYTES = 4 << 20
+# The identity of the files covers the contents at both ends of so many local ones.
+_SAMPLED_FILES = 64
 
 
 class Shards(CorpusDataset):
     """A stream over files, which a loader divides among ranks and workers, shuffles and resumes.
 
-    :param files: paths or URLs, in any order.
-    :param read: takes one of them and yields its samples, the same ones on every call.
-    :param window: how many samples each lane shuffles at a time, if the loader shuffles.
+    :param files: a path, a folder, a glob, a brace pattern or an fsspec URL, or a list of those.
+    :param read: takes a file's path or URL and yields its records, the same ones on every call. By
+        default, a file's extension says how to read it.
+    :param transform: turns a record into a sample, after the shuffle.
+    :param window: how many records each lane shuffles at a time, if the loader shuffles.
+    :param interleave: the most files that a lane reads together, if the loader shuffles.
+    :param max_broken: how many files may fail part-way in a rank's epoch. Their rest is left out.
     """
 
     __module__ = "namedloader"
 
     def __init__(
-        self, files: Iterable[File], read: Callable[[File], Iterable[object]], *, window: int = 512
+        self,
+        files: FilesArgument,
+        read: Callable[[Any], Iterable[object]] | None = None,
+        *,
+        transform: Callable[[Any], object] | None = None,
+        window: int = 512,
+        interleave: int = USUAL_INTERLEAVE,
+        max_broken: int = 0,
     ) -> None:
-        if not callable(read):
-            raise TypeError(f"Shards takes a function that yields a file's samples, not {read!r}.")
-        if not isinstance(window, numbers.Integral) or not 1 <= window <= _LARGEST_WINDOW:
-            raise ValueError(
-                f"Shards' window is from 1 to {_LARGEST_WINDOW:,} samples, not {window!r}."
-            )
-        paths = _sorted(files)
-        sizes = _sizes(paths)
-        source = Files(paths, sizes, read, int(window), _digests(paths, sizes))
+        for option, function in {"read": read, "transform": transform}.items():
+            if function is not None and not callable(function):
+                raise TypeError(f"Shards' {option}= takes a function, not {function!r:.80}.")
+        options = (
+            transform,
+            _count("window", window, 1, _LARGEST_WINDOW),
+            _count("interleave", interleave, 1, _MOST_INTERLEAVED),
+            _count("max_broken", max_broken, 0, 2**63),
+            read,
+        )
+        found: Sequence[DataFile | Name] = list_files(files) if read is None else list_names(files)
+        paths = [each.name if isinstance(each, DataFile) else each for each in found]
+        listed = [each if isinstance(each, DataFile) else _local(each) for each in found]
+        names, sizes = [remote.unsigned(os.fspath(path)) for path in paths], _sizes(listed)
+        common = paths, names, sizes, _identity(names, sizes, listed), *options
+        whole = [file for file in listed if file is not None]
+        source = FormattedFiles(*common, whole) if read is None else UserFiles(*common)
         self._corpus = Corpus(("",), (source,))
 
 
-def _name(path: str | os.PathLike[str]) -> str:
-    return os.fspath(path).replace(os.sep, "/")
+def _count(option: str, value: object, least: int, most: int) -> int:
+    if not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        raise ValueError(f"Shards' {option} is an integer from {least} to {most:,}, not {value!r}.")
+    return int(value)
 
 
-def _sorted(files: Iterable[File]) -> list[File]:
-    if isinstance(files, (str, bytes, os.PathLike)):
-        raise TypeError(f"Shards takes a list of files, as from glob({files!r}), not one name.")
-    paths = list(files)
-    if not paths:
-        raise ValueError("Shards got no files. Check the pattern and the working directory.")
-    for path in paths:
-        if not isinstance(path, (str, os.PathLike)):
-            raise TypeError(f"Shards takes files as strings or paths, but got {path!r}.")
-    paths.sort(key=_name)
-    for one, other in itertools.pairwise(map(_name, paths)):
-        if one == other:
-            raise ValueError(
-                f"Shards got {one} twice, which would repeat its samples. List it once, or weigh "
-                "it in a Mix."
-            )
-    return paths
+def _local(path: Name) -> DataFile | None:
+    """Only the user's `read` need understand a name, so any other name just has no size."""
+    name = os.fspath(path)
+    return DataFile(name, name, os.path.getsize(name), "", False) if os.path.isfile(name) else None
 
 
-def _sizes(paths: list[File]) -> Numbers:
+def _sizes(files: Sequence[DataFile | None]) -> Numbers:
     """They only balance the lanes, so a file that has none counts as an average one."""
-    sizes = np.array([os.path.getsize(p) + 1 if os.path.isfile(p) else 0 for p in paths], np.int64)
+    sizes = np.array([0 if file is None else file.size + 1 for file in files], np.int64)
     sizes[sizes == 0] = sizes[sizes > 0].mean() if sizes.any() else _ASSUMED_BYTES
     return sizes
 
 
-def _digests(paths: list[File], sizes: Numbers) -> tuple[str, str]:
-    names = list(map(_name, paths))
-    # The names are sorted, and may be URLs, which `commonpath` would not leave as they are.
-    pairs = zip(names[0].split("/")[:-1], names[-1].split("/")[:-1], strict=False)
-    directory = "/".join(a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
-    below = "\0".join(name[len(directory) :].lstrip("/") for name in names)
-    crc = zlib.crc32(below.encode(errors="surrogatepass"))
-    listed = f"{len(names)} files"
-    return (
-        f"{listed} in {directory or '.'}, names {crc:08x}",
-        f"{listed}, names and sizes {zlib.crc32(sizes.astype('<i8').tobytes(), crc):08x}",
-    )
+def _identity(names: list[str], sizes: Numbers, files: Sequence[DataFile | None]) -> str:
+    # Any query may be a signature, so it counts only where it tells the files apart.
+    bare = [name.partition("?")[0] if "://" in name else name for name in names]
+    distinct = bare if len(set(bare)) == len(bare) else names
+    relative = below_common_folder([name.replace(os.sep, "/") for name in distinct])
+    ends = []
+    for file in files[:: -(-len(files) // _SAMPLED_FILES)]:
+        with contextlib.suppress(OSError):  # The loop reports it when it comes to that file.
+            ends += [] if file is None or file.is_remote else [file.checksum_of_ends()]
+    return f"{len(names)} files, {zlib.crc32(ascii([relative, sizes.tolist(), ends]).encode()):08x}"

@@ -10,6 +10,8 @@ from collections.abc import MutableSequence
 WorkerStatus = MutableSequence[int]
 TASK, PLACE = 0, 1
 STARTING, IDLE, READING, COLLATING, SENDING = range(-1, -6, -1)
+# In the place of a record of `Shards`, this bit says that `transform=` has that record.
+TRANSFORMING = 1 << 55
 
 _SHORT = reprlib.Repr()
 _SHORT.maxlist = 64

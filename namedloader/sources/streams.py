@@ -46,7 +46,7 @@ class StreamCursor(Cursor):
 
     def take(self, items: list[Item], count: int) -> None:
         batch = self.next_batch([], count)
-        items += zip(batch.samples, itertools.repeat(0), batch.indices, batch.indices)  # type: ignore[arg-type]
+        items += zip(batch.samples, itertools.repeat(0), batch.indices, batch.indices)
 
     def next_batch(self, items: list[Item], count: int) -> Batch:
         """A bad sample counts as one of the `count`, so it leaves its batch short.

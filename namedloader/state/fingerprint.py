@@ -25,7 +25,11 @@ _LABELS = {
     "source_names": "list of sources",
     "source_lengths": "length",
     "source_files": "list of files",
-    "is_in_lanes": "use of Shards, budget= or pack=",
+    "shard_files": "digest of the files",
+    "is_mix": "use of a Mix",
+    "packing": "Pack's dimension and split=",
+    "by": "Mix's by=",
+    "is_in_lanes": "use of Shards, by=, budget= or pack=",
     "pack_sizes": "checksum of Pack's sizes=",
     "record_files": "digest of the files",
 }

@@ -21,23 +21,23 @@ def merged(own: Resumption, by_rank: Mapping[int, Resumption]) -> Resumption:
     base = begun[0].position
     assert base.lanes is not None
     *earlier, stage = base.lanes.stages
-    positions, steps, files = dict[int, LanePosition](), dict[int, int](), dict[str, None]()
+    positions, steps, files = (
+        dict[int, LanePosition](),
+        dict[int, int](),
+        dict[tuple[str, int], None](),
+    )
     for rank, each in by_rank.items():
         if rank < stage.world_size and each.last_epoch >= 0:
             lanes, steps[rank] = _lanes_of(rank, each.position, base, base.lanes)
             # A state that was loaded and saved again holds every lane, perhaps as it was earlier.
-            for number, lane in lanes.positions.items():
-                positions[number] = max(positions.get(number, lane), lane, key=_progress)
-            files |= dict.fromkeys(lanes.failed_files)
+            own_lanes = {n: p for n, p in lanes.positions.items() if n % stage.world_size == rank}
+            positions = lanes.positions | positions | own_lanes
+            files |= dict.fromkeys(lanes.broken)
     usual = base.batches - stage.first_batch
     all_steps = tuple(steps.get(rank, usual) for rank in range(stage.world_size))
     stage = stage._replace(steps=(usual,) if set(all_steps) == {usual} else all_steps)
-    lanes = Lanes(base.lanes.plan, (*earlier, stage), positions, tuple(files))
+    lanes = base.lanes._replace(stages=(*earlier, stage), positions=positions, broken=tuple(files))
     return begun[0]._replace(position=base._replace(lanes=lanes))
-
-
-def _progress(lane: LanePosition) -> tuple[bool, int]:
-    return lane.has_ended, lane.turns
 
 
 def _lanes_of(rank: int, position: Position, base: Position, lanes: Lanes) -> tuple[Lanes, int]:
@@ -46,7 +46,7 @@ def _lanes_of(rank: int, position: Position, base: Position, lanes: Lanes) -> tu
     ahead = position.seeds.epoch - base.seeds.epoch
     if theirs is None and (ahead == 1 or (ahead == 0 and len(lanes.stages) == 1)):
         own = Ranks(rank, stage.world_size).of(lanes.plan.count)
-        positions = dict.fromkeys(own, LanePosition(has_ended=ahead == 1))
+        positions = dict.fromkeys(own, LanePosition(0, True, None) if ahead else LanePosition())
         return lanes._replace(positions=positions), _ALL_STEPS * ahead
     if theirs is None or ahead or (theirs.plan, theirs.stages[-1][:2]) != (lanes.plan, stage[:2]):
         raise ValueError(

@@ -29,7 +29,19 @@ from . import version_1, version_2
 from .digests import Digest
 from .fingerprint import Fingerprint
 from .joined_lanes import merged
-from .lane_position import LanePlan, LanePosition, Lanes, Place, ShufflePosition, Stage
+from .lane_position import (
+    BlockState,
+    FilePlace,
+    Held,
+    LanePlan,
+    LanePosition,
+    Lanes,
+    Range,
+    Share,
+    SourcePlace,
+    SourcePlan,
+    Stage,
+)
 from .own_state import HeldSamples, OwnState
 from .position import (
     DrawnOrder,
@@ -162,41 +174,42 @@ def _source(stored: State, objects: tuple[object, ...]) -> SourcePosition:
     )
 
 
-def _stored_lanes(lanes: Lanes, objects: list[object]) -> State:
-    def source(each: ShufflePosition) -> State:
-        states = [[place, _stored_own(own, objects)] for place, own in each.block_states]
-        return each._asdict() | {"block_states": states}
+def _stored_lanes(lanes: Lanes, objects: list[object]) -> list[object]:
+    def lane(number: int, position: LanePosition) -> list[object]:
+        states = [[*each[:-1], _stored_own(each.state, objects)] for each in position.block_states]
+        return [number, *position[:-2], states, position.version_2]
 
-    positions = [
-        lane._asdict() | {"lane": number, "sources": list(map(source, lane.sources))}
-        for number, lane in lanes.positions.items()
-    ]
-    return lanes.plan._asdict() | {
-        "stages": lanes.stages,
-        "failed_files": lanes.failed_files,
-        "lanes": positions,
-    }
+    positions = [lane(*each) for each in lanes.positions.items()]
+    return [lanes.plan, lanes.stages, positions, lanes.broken, lanes.options]
 
 
-def _lanes(stored: State, objects: tuple[object, ...]) -> Lanes:
-    def source(each: State) -> ShufflePosition:
-        start, end, *failed = (Place(*at) for at in (each["start"], each["end"], *each["failed"]))
-        states = tuple((Place(*place), _own(own, objects)) for place, own in each["block_states"])
-        counts = each["first"], each["taken"], each["formed"]
-        return ShufflePosition(start, *counts, end, tuple(failed), states)
+def _lanes(stored: list[Any], objects: tuple[object, ...]) -> Lanes:
+    def part(values: list[Any]) -> Range:
+        found = Range(*values)
+        files = tuple(FilePlace(*each) for each in found.files)
+        return found._replace(share=Share(*found.share), files=files)
 
-    def lane(each: State) -> LanePosition:
-        held = (tuple(each[key]) for key in ("held_sources", "held_ordinals", "progress"))
-        sources = tuple(map(source, each["sources"]))
-        return LanePosition(each["turns"], each["has_ended"], each["taken"], sources, *held)
+    def lane(values: list[Any]) -> LanePosition:
+        turns, has_ended, sources, held, progress, states, version_2 = values
+        return LanePosition(
+            turns,
+            has_ended,
+            sources
+            and {n: SourcePlace(tuple(map(part, s[0])), *s[1:]) for n, s in sources.items()},
+            tuple(Held(*each) for each in held),
+            tuple(progress),
+            tuple(BlockState(name, n, row, _own(own, objects)) for name, n, row, own in states),
+            version_2,
+        )
 
+    values, stages, positions, broken, options = stored
+    plan = LanePlan(*values)
     return Lanes(
-        LanePlan(
-            stored["count"], stored["seed"], tuple(map(tuple, stored["cuts"])), stored["reshuffles"]
-        ),
-        tuple(Stage(n, tuple(w), first, tuple(steps)) for n, w, first, steps in stored["stages"]),
-        {each["lane"]: lane(each) for each in stored["lanes"]},
-        tuple(stored["failed_files"]),
+        plan._replace(sources={name: SourcePlan(*each) for name, each in plan.sources.items()}),
+        tuple(Stage(n, w, first, tuple(steps), tuple(deal)) for n, w, first, steps, deal in stages),
+        {number: lane(values) for number, *values in positions},
+        tuple(map(tuple, broken)),
+        options,
     )
 
 

@@ -42,13 +42,27 @@ def upgraded(entry: Sequence[Any]) -> tuple[dict[str, Any], Sequence[object]]:
             source["split"], source["drawn"], source = None, None, source["earlier"]
     stored["bad_indices"], stored["has_traded"] = [], False
     if stored["lanes"]:
-        stored["lanes"]["reshuffles"] = False
-    for lane in stored["lanes"]["lanes"] if stored["lanes"] else ():
-        lane["held_sources"], lane["held_ordinals"] = lane.pop("held")
-        lane["taken"], lane["sources"] = lane.pop("draws"), lane.pop("feeds")
-        for source in lane["sources"]:
-            source["taken"], source["block_states"] = source.pop("drawn"), []
+        stored["lanes"] = _upgraded_lanes(stored["lanes"], stored["loader"])
     return stored, objects
+
+
+def _upgraded_lanes(old: dict[str, Any], loader: dict[str, Any]) -> list[object]:
+    """`sources/lanes_version_2.py` goes on from what is kept here as it was."""
+    names, windows = loader["source_names"], loader["shuffle_windows"]
+    sources = dict.fromkeys(names, (1, 64, ""))
+    kept = {"cuts": old["cuts"], "loader": loader}
+    stages: list[object] = [
+        [ranks, dict(zip(names, weights, strict=True)), first, steps, []]
+        for ranks, weights, first, steps in old["stages"]
+    ]
+    lanes: list[object] = []
+    for lane in old["lanes"]:
+        own = {key: lane[key] for key in ("draws", "feeds", "held")}
+        lanes.append(
+            [lane["lane"], lane["turns"], lane["has_ended"], {}, [], lane["progress"], [], own]
+        )
+    options = json.dumps([loader["batch_size"], loader["pack"], names, windows, []])
+    return [[old["count"], 1, old["seed"], sources, 0, kept], stages, lanes, [], options]
 
 
 def upgraded_fingerprint(old: dict[str, Any]) -> dict[str, Any]:
@@ -63,4 +77,7 @@ def upgraded_fingerprint(old: dict[str, Any]) -> dict[str, Any]:
             new["is_divided"] = bool(division)
         else:
             new[_KEYS.get(key, key)] = value
-    return new | ({"is_in_lanes": True} if new.get("kind") == "corpus" else {})
+    if new.get("kind") == "corpus":
+        packing = new["pack"] and new["pack"][::2]
+        new |= {"is_in_lanes": True, "is_mix": new["source_names"] != [""], "packing": packing}
+    return new

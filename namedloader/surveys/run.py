@@ -16,7 +16,7 @@ from ..foreign.inspection import has_method
 from ..foreign.wrappers import is_async
 from ..loader import Indexable, NamedDataLoader
 from ..rng.generators import preserving_globals
-from ..sources.lane import corpus_of
+from ..sources.corpus_dataset import corpus_of
 from .inspector import Observations, SampleInspector
 from .report import Survey
 from .summary import Summary

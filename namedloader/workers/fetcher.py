@@ -166,9 +166,9 @@ class Fetcher:
                     delivery.batch = transformed(delivery.batch, transform, batching.kept_key)
             except Exception as error:
                 if not failed:  # Otherwise a sample that is about to be left out may be to blame.
-                    if task.indices is not None and vars(error).get("index") is None:
-                        asked = shown(self._source.keys_of(task))
-                        add_note(error, f"The sampler had asked for {asked}.")
+                    keys = self._source.keys_of(task)
+                    if keys is not None and vars(error).get("index") is None:
+                        add_note(error, f"The sampler had asked for {shown(keys)}.")
                     read.error = error
             context.indices = None  # They may refer to the source, which refers to the context.
             if not failed:

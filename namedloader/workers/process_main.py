@@ -18,6 +18,7 @@ from .._torch_private import become_worker, shard_data_pipe
 from ..errors import add_note
 from ..notices import send_notices_to
 from ..sources.status import IDLE, PLACE, SENDING, STARTING, WorkerStatus, shown
+from ..state.lane_position import Joining
 from ..state.position import Start, Task
 from ..transport.arguments import Arguments, unpickled
 from ..transport.failures import note_unsendable_field, without_unsendable_attributes
@@ -127,7 +128,8 @@ class _Loop:
                 request.run = self._run
                 self._send(request, None)
             elif request is not None:
-                self._send(self._fetched(request), request.indices)
+                keys = self._recipe and self._recipe.source.keys_of(request)
+                self._send(self._fetched(request), keys)
 
     def _begin(self, start: Start) -> None:
         self._status[PLACE] = STARTING
@@ -153,7 +155,8 @@ class _Loop:
             delivery.grown_bytes = grown_bytes
             return delivery
         delivery = Delivery(self._run, task.number, self._identity.number)
-        if self._has_reported and task.indices is None:  # A stream has no end to its tasks.
+        # A stream has no end to its tasks.
+        if self._has_reported and (task.indices is None or type(task.indices) is Joining):
             delivery.outcome = "end"
         elif self._failure is not None:
             delivery.fail(self._failure)

@@ -38,8 +38,19 @@ def read_documents(path):
         yield record | {"tokens": tokens_of(record["id"]), "noise": noise}
 
 
-def shards(folder, lengths, first=0, read=read_lines, window=8):
-    return Shards(write_files(folder, lengths, first), read, window=window)
+def shards(folder, lengths, first=0, read=read_lines, window=8, **options):
+    return Shards(write_files(folder, lengths, first), read, window=window, **options)
+
+
+def numbered(lengths, first=0, **options):
+    """Shards over made-up names, which hold the numbers from `first` on."""
+    bounds = list(itertools.accumulate([first, *lengths]))
+    files = {f"made-up/{first}/{at:05}": range(*bounds[at : at + 2]) for at in range(len(lengths))}
+    return Shards(files, files.get, **options)
+
+
+def flat(batches):
+    return [number for batch in batches for number in batch.flatten().tolist()]
 
 
 def plain(batch):

@@ -5,13 +5,17 @@ import functools
 import gc
 import os
 import pickle
+import random
 import signal
+import time
 
+import numpy as np
 import psutil
 import pytest
-from corpora import ids, loaders_of, plain, read_lines, run, shards
+from corpora import flat, ids, loaders_of, numbered, plain, read_lines, run, shards
+from torch.utils.data import IterableDataset, get_worker_info
 
-from namedloader import Budget, NamedDataLoader, Shards
+from namedloader import Budget, Mix, NamedDataLoader, Pack, Shards
 
 
 def read_until_marked(mark, fault, path):
@@ -67,18 +71,106 @@ def test_a_file_that_failed_once_is_whole_after_a_resume_from_before_the_error(t
     assert sorted(ids(batches + run(second))) == list(range(160))
 
 
-@pytest.mark.filterwarnings("ignore:sample .* is skipped")
-def test_a_file_that_failed_once_and_was_skipped_stays_skipped(tmp_path):
+@pytest.mark.filterwarnings("ignore:a file is left out")
+def test_a_file_that_failed_once_and_was_left_out_stays_left_out(tmp_path):
     read = functools.partial(read_until_marked, tmp_path / "mark", fail)
-    corpus = shards(
-        tmp_path, [20] * 8, first=1000, read=read
-    )  # Of one size, so no lanes share one.
-    first, second = (loaders_of(corpus, 1, max_skipped=1)[0] for _ in range(2))
-    iterator, batches = iter(first), []
-    while not first.stats().skipped:
-        batches.append(next(iterator))
+    corpus = shards(tmp_path, [20] * 8, first=1000, read=read, max_broken=1)
+    first, second = (NamedDataLoader(corpus, 4) for _ in range(2))
+    iterator = iter(first)
+    while not first.stats().broken:
+        next(iterator)
     second.load_state_dict(first.state_dict())
     assert run([second]) == list(map(plain, iterator))
+
+
+def test_a_file_that_fails_on_one_rank_does_not_disturb_the_ranks_that_share_it(tmp_path):
+    read = functools.partial(read_until_marked, tmp_path / "mark", fail)
+    with pytest.warns(UserWarning, match="a file is left out"):
+        seen = ids(run(loaders_of(shards(tmp_path, [60] * 4, read=read, max_broken=1), 2)))
+    assert len(seen) == len(set(seen))
+    assert set(range(240)).difference(seen) < set(range(77, 120))
+
+
+class ReadTimeout(Exception):
+    """As an HTTP client might define it."""
+
+
+@pytest.mark.parametrize("kind", [ConnectionResetError, TimeoutError, ReadTimeout])
+def test_a_dropped_connection_costs_no_sample_and_changes_no_random_number(kind, monkeypatch):
+    def batches(failures):
+        def read(name):
+            for number in range(200):
+                if name == "b" and failures and number == failures[-1]:
+                    raise OSError("the request failed") from kind(failures.pop())
+                yield name, number, random.random()
+
+        return list(NamedDataLoader(Shards(list("abc"), read), 50, True, seed=0, collate_fn=list))
+
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    assert batches([199, 130, 3, 130, 0, 0]) == batches([])
+    with pytest.raises(OSError, match="the request failed"):
+        batches([5] * 99)
+
+
+@pytest.mark.parametrize("size", [1, 10**6])
+def test_a_read_that_refills_one_buffer_is_refused(size):
+    def read(name):
+        buffer = np.zeros(size)
+        for buffer[:] in range(9):
+            yield {"x": buffer}
+
+    with pytest.raises(ValueError, match="give a copy"):
+        next(iter(NamedDataLoader(Shards(["a"], read, max_broken=1), 4, max_skipped=9)))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"batch_size": 4}, {"concurrent_reads": 1}, {"pack": Pack("time", 1), "names": ("time",)}],
+    ids=lambda options: next(iter(options)),
+)
+def test_a_dataset_that_refills_one_buffer_is_refused(options):
+    class Refilling:
+        buffer = np.zeros(1)
+
+        def __len__(self):
+            return 4000
+
+        def __getitem__(self, index):
+            self.buffer[0] = index
+            return self.buffer
+
+    with pytest.raises(ValueError, match="give a copy"):
+        next(iter(NamedDataLoader(Refilling(), **options)))
+
+
+def test_read_sees_no_worker_and_transform_does():
+    corpus = Shards(
+        list("ab"),
+        lambda _: [get_worker_info() is None] * 4,
+        transform=lambda was_hidden: was_hidden and get_worker_info() is not None,
+    )
+    assert flat(NamedDataLoader(corpus, 1, num_workers=2)) == [True] * 8
+
+
+def test_shards_behind_a_wrapper_are_refused_under_ranks():
+    class Wrapper(IterableDataset):
+        inner = None
+
+        def __iter__(self):
+            return iter(self.inner)
+
+    wrapper = Wrapper()
+    wrapper.inner = numbered([9])
+    for dataset in (numbered([9]) + numbered([9], 9), wrapper):
+        with pytest.raises(ValueError, match="Give it to the loader directly"):
+            iter(NamedDataLoader(dataset, ranks=(0, 2)))
+        assert flat(NamedDataLoader(dataset, ranks=(0, 1)))[:9] == list(range(9))
+
+
+def test_an_empty_source_is_named(workers):
+    mix = Mix({"full": (range(800), 9), "gone": (numbered([0] * 40), 1)})
+    with pytest.raises(ValueError, match="'gone' has no samples"):
+        list(NamedDataLoader(mix, 16, shuffle=True, num_workers=workers))
 
 
 def test_a_pickled_loader_goes_on_with_the_next_epoch(tmp_path):
@@ -103,6 +195,10 @@ def test_a_read_error_leaves_no_file_open(tmp_path, options):
     ("make", "text"),
     [
         (lambda: NamedDataLoader(Shards(["a"], list), ranks=(0, 10**9)), "up to 16,384 ranks"),
+        (lambda: NamedDataLoader(Shards(["a"], list), lanes=10**9), "from 1 to"),
+        (lambda: NamedDataLoader(Shards(["a"], list), lanes=10**5), "Lower it"),
+        (lambda: NamedDataLoader(Shards(["a"], list), lanes=4, ranks=(0, 3)), "a multiple"),
+        (lambda: NamedDataLoader([0], lanes=4), "drop it"),
         (lambda: NamedDataLoader([0], num_workers=10**5), "at most 1,024"),
         (lambda: NamedDataLoader([0], num_workers=1, prefetch_factor=10**12), "Lower it"),
         (lambda: Budget("time", 8, window=10**12), "held in memory"),

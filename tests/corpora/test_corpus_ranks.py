@@ -8,11 +8,11 @@ import warnings
 from pathlib import Path
 
 import pytest
-from corpora import ids, read_lines, write_files
+from corpora import ids, numbered, read_lines, write_files
 from torch import distributed
 from torch.distributed import checkpoint
 
-from namedloader import NamedDataLoader, Shards
+from namedloader import Mix, NamedDataLoader, Shards
 from support import run_python, torchrun
 
 LENGTHS = [150, 3, 0, 77, 20]
@@ -37,11 +37,45 @@ def counted(batches):
 
 
 def ranks_end_together(folder):
-    for uneven, fewest in [("pad", len(ALL)), ("drop", len(ALL) - 16)]:
-        batches = list(loader_of(folder, uneven=uneven))
-        assert len(set(gathered(len(batches)))) == 1
-        seen = list(itertools.chain(*gathered(counted(batches))))
-        assert fewest <= len(seen) == len(set(seen))
+    step = 4 * distributed.get_world_size()
+    # One made-up file has most records, and another rank's files have none.
+    for make in (loader_of, unequal_loader):
+        for uneven, fewest in [("split", len(ALL)), ("drop", len(ALL) - step + 1)]:
+            batches = list(make(folder, uneven=uneven))
+            (steps,) = set(gathered(len(batches)))
+            seen = list(itertools.chain(*gathered(counted(batches))))
+            assert fewest <= len(seen) == len(set(seen)) > (steps - 2) * step
+            assert sum(len(b["at"]) < 4 for b in batches if b["at"][0] >= 0) <= 1
+
+
+def unequal_loader(folder, **options):
+    corpus = numbered([227, *[1] * 23], FIRST, transform=lambda number: {"id": number})
+    return NamedDataLoader(corpus, 4, ranks="auto", index="at", **options)
+
+
+def a_state_from_within_the_trading_loses_nothing(folder):
+    first, later = unequal_loader(folder), unequal_loader(folder)
+    seen = counted(itertools.islice(first, 20))
+    states = gathered(first.state_dict())
+    with pytest.raises(ValueError, match="Load all ranks' states"):
+        later.load_state_dict(states[distributed.get_rank() - 1])
+    later.load_state_dict(states)
+    assert sorted(itertools.chain(*gathered(seen + counted(later)))) == ALL
+
+
+def with_a_new_source(folder):
+    """Three ranks go on from the checkpoint of two, with other batches and one more source."""
+    ranks = distributed.get_world_size()
+    sources = {"old": (Shards(folder / "*.jsonl", window=8), 1)}
+    sources |= {"new": ([{"id": number} for number in range(900)], 1)} if ranks == 3 else {}
+    loader = NamedDataLoader(Mix(sources), 1 + ranks, True, num_workers=1, ranks="auto", index="at")
+    if ranks == 3:
+        checkpoint.load({"loader": loader}, checkpoint_id=folder / "mixed")
+    seen = gathered(counted(itertools.islice(loader, 11 if ranks == 2 else None)))
+    if ranks == 2:
+        checkpoint.save({"loader": loader}, checkpoint_id=folder / "mixed")
+    if distributed.get_rank() == 0:
+        (folder / f"mixed on {ranks}").write_text(json.dumps(seen))
 
 
 def other_files_on_one_rank_are_caught(folder):
@@ -72,11 +106,30 @@ def test_two_ranks_go_on_from_one_and_one_from_two(tmp_path):
     assert sorted(seen + go_on(tmp_path, "two", "end", None)) == ALL
 
 
+@pytest.mark.slow
+def test_three_ranks_go_on_from_two_with_a_new_source(tmp_path):
+    write_files(tmp_path, LENGTHS, FIRST)
+    for ranks in (2, 3):
+        run_python(*torchrun(ranks), __file__, tmp_path, "with a new source")
+    before, after = (json.loads((tmp_path / f"mixed on {n}").read_text()) for n in (2, 3))
+    seen = list(itertools.chain(*before, *after))
+    assert len(seen) == len(set(seen))
+    assert sorted(number for number in seen if number >= FIRST) == ALL
+    assert all(sum(number < FIRST for number in own) > 50 for own in after)
+
+
+def main(folder, *is_mixed):
+    if is_mixed:
+        return with_a_new_source(folder)
+    ranks_end_together(folder)
+    a_state_from_within_the_trading_loses_nothing(folder)
+    other_files_on_one_rank_are_caught(folder)
+    numbers = gathered(go_on(folder, "one", "two", 9))
+    if distributed.get_rank() == 0:
+        (folder / "seen").write_text(json.dumps(list(itertools.chain(*numbers))))
+
+
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
-    ranks_end_together(Path(sys.argv[1]))
-    other_files_on_one_rank_are_caught(Path(sys.argv[1]))
-    numbers = gathered(go_on(Path(sys.argv[1]), "one", "two", 9))
-    if distributed.get_rank() == 0:
-        Path(sys.argv[1], "seen").write_text(json.dumps(list(itertools.chain(*numbers))))
+    main(Path(sys.argv[1]), *sys.argv[2:])
     distributed.destroy_process_group()

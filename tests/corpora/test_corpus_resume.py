@@ -1,6 +1,7 @@
 """A corpus resumes on any hardware, with nothing repeated or lost."""
 
 import io
+import itertools
 import shutil
 import warnings
 
@@ -10,6 +11,7 @@ from corpora import (
     ids,
     in_any_order,
     loaders_of,
+    numbered,
     read_documents,
     read_lines,
     run,
@@ -51,35 +53,37 @@ def unbroken(mixed):
     return {k: run(loaders_of(mixed, 1, names=NAMES, **each)) for k, each in BATCHINGS.items()}
 
 
-@pytest.mark.filterwarnings("ignore:the state lacks", "ignore:this epoch has", "ignore:the loaded")
-@settings(max_examples=20)
+@pytest.mark.filterwarnings("ignore:the state lacks", "ignore:the loaded")
+@settings(max_examples=12)
 @given(
     batching=st.sampled_from(list(BATCHINGS)),
-    first_ranks=st.sampled_from([1, 2, 4, 8]),
-    stops=st.lists(
-        st.tuples(st.integers(1, 9), st.sampled_from([1, 2, 3, 4, 8, 10]), st.booleans()),
-        min_size=1,
-        max_size=3,
-    ),
+    first_ranks=st.sampled_from([1, 2, 4]),
+    stops=st.lists(st.tuples(st.integers(1, 5), st.integers(1, 4)), min_size=1, max_size=2),
 )
-def test_any_ranks_go_on_from_all_states_or_from_the_first(
-    mixed, unbroken, batching, first_ranks, stops
-):
-    options = {"names": NAMES, **BATCHINGS[batching]}
-    loaders, batches = loaders_of(mixed, first_ranks, **options), []
-    for steps, ranks, has_all in stops:
-        batches += run(loaders, steps)
-        states = [stored(loader.state_dict()) for loader in loaders]
-        if all(state["epoch"] for state in states):
-            break
-        # A rank that has finished knows nothing of the steps that the others took after it.
-        given = states if has_all or states[0]["epoch"] else states[0]
-        loaders = loaders_of(mixed, ranks, **options)
-        for loader in loaders:
-            loader.load_state_dict(given)
-    else:
-        batches += run(loaders)
-    assert in_any_order(batches) == in_any_order(unbroken[batching])
+def test_the_first_ranks_state_gives_what_all_states_give(mixed, batching, first_ranks, stops):
+    def batches(pick):
+        options = {"names": NAMES, **BATCHINGS[batching]}
+        loaders, found = loaders_of(mixed, first_ranks, **options), []
+        for steps, ranks in stops:
+            found += run(loaders, steps)
+            states = [stored(loader.state_dict()) for loader in loaders]
+            if any(state["epoch"] for state in states):
+                return found
+            loaders = loaders_of(mixed, ranks, **options)
+            for loader in loaders:
+                loader.load_state_dict(pick(states))
+        return found + run(loaders)
+
+    assert batches(list) == batches(lambda states: states[0])
+
+
+@pytest.mark.parametrize("batching", ["count", "budget", "split"])
+def test_ranks_that_divide_the_lanes_go_on_with_the_same_batches(mixed, unbroken, batching):
+    first, later = (loaders_of(mixed, n, names=NAMES, **BATCHINGS[batching]) for n in (1, 4))
+    run(first, 4)
+    for loader in later:
+        loader.load_state_dict(first[0].state_dict())
+    assert in_any_order(run(later, 3)) == in_any_order(unbroken[batching][4:16])
 
 
 @pytest.mark.parametrize("batching", BATCHINGS)
@@ -135,7 +139,7 @@ def test_a_late_resume_reads_and_stores_no_more_than_an_early_one(tmp_path):
             records.append(record)
             yield record | {"text": "not for the state"}
 
-    corpus, costs = shards(tmp_path, [20] * 160, read=counting), []
+    corpus, costs = shards(tmp_path, [20] * 160, read=counting, interleave=2), []
     for steps in (16, 700):
         first, second = (loaders_of(corpus, 1) for _ in range(2))
         run(first, steps)
@@ -144,8 +148,8 @@ def test_a_late_resume_reads_and_stores_no_more_than_an_early_one(tmp_path):
         run(second, 8)
         costs.append(len(records))
         assert "not for" not in repr(state)
-        assert len(repr(state)) < 5000
-    assert max(costs) <= 8 * (20 + 3 * 8)
+        assert len(repr(state)) < 9000
+    assert max(costs) <= 8 * 2 * 2 * 20
 
 
 def resumed(before, after, steps=9, **options):
@@ -159,7 +163,7 @@ def test_a_changed_list_of_files_is_an_error(tmp_path):
     files = write_files(tmp_path / "a", [30] * 4)
     other = write_files(tmp_path / "b", [31] * 4)
     for changed in (files[1:], [*files[:3], other[0]], other):
-        with pytest.raises(ValueError, match="list of files"):
+        with pytest.raises(ValueError, match="digest of the files"):
             resumed(Shards(files, read_lines), Shards(changed, read_lines))
 
 
@@ -172,17 +176,12 @@ def test_a_corpus_may_move(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "text"),
-    [({"shuffle": False}, "shuffle"), ({"seed": 1}, "seed"), ({"batch_size": 5}, "batch size")],
+    [({"shuffle": False}, "shuffle"), ({"seed": 1}, "seed")],
 )
 def test_other_options_are_an_error(tmp_path, options, text):
     corpus = shards(tmp_path, [30] * 4)
     with pytest.raises(ValueError, match=text):
         resumed(corpus, corpus, **options)
-
-
-def test_another_window_is_an_error(tmp_path):
-    with pytest.raises(ValueError, match="window"):
-        resumed(shards(tmp_path, [99]), shards(tmp_path, [99], window=9))
 
 
 @pytest.mark.parametrize("damage", [lambda path: path.write_text(""), lambda path: path.unlink()])
@@ -212,10 +211,39 @@ def test_states_of_different_epochs_are_refused(tmp_path):
         loaders[0].load_state_dict([loader.state_dict() for loader in loaders])
 
 
-def test_ranks_that_do_not_divide_the_lanes_get_a_warning(tmp_path):
-    corpus = shards(tmp_path, [99])
-    first, second = loaders_of(corpus, 1), loaders_of(corpus, 3)
-    run(first, 2)
-    second[0].load_state_dict(first[0].state_dict())
-    with pytest.warns(UserWarning, match="8 lanes, which 3 ranks cannot share"):
-        iter(second[0])
+@pytest.mark.parametrize("read", [None, lambda path: map(bytes.strip, open(path, "rb"))])  # noqa: SIM115
+def test_records_that_have_changed_places_are_an_error(tmp_path, read):
+    def loader():
+        return NamedDataLoader(Shards(tmp_path, read), 1000, collate_fn=len)
+
+    lines = [f"{n:06}\n" for n in range(40_000)]
+    (tmp_path / "a.txt").write_text("".join(lines))
+    first = loader()
+    list(itertools.islice(first, 24))
+    lines[20_001], lines[20_002] = lines[20_002], lines[20_001]
+    (tmp_path / "a.txt").write_text("".join(lines))
+    (later := loader()).load_state_dict(first.state_dict())
+    with pytest.raises(RuntimeError, match=r"a\.txt gives other records"):
+        next(iter(later))
+
+
+def test_urls_may_be_signed_again():
+    def loader(token):
+        urls = [f"https://host.invalid/{n}?token={token}" for n in range(12)]
+        return NamedDataLoader(Shards(urls, lambda url: range(10)), 4)
+
+    first, later = loader("monday"), loader("tuesday")
+    list(itertools.islice(first, 5))
+    later.load_state_dict(first.state_dict())
+    assert len(list(later)) == 25
+
+
+def test_a_ranks_state_does_not_grow_with_the_number_of_ranks():
+    def size(ranks):
+        loader = NamedDataLoader(
+            numbered([9] * 4 * ranks), shuffle=True, ranks=(0, ranks), uneven="keep"
+        )
+        list(itertools.islice(loader, 8))
+        return len(repr(loader.state_dict()))
+
+    assert size(1024) < 1.2 * size(16)

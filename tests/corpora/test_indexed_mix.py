@@ -205,5 +205,5 @@ def test_in_lanes_too_a_bad_sample_counts_once():
     loader = packed(Calls(lambda i: {"x": [6 // (i - 2)]}, 20), max_skipped=1)
     assert len(list(itertools.islice(loader, 100))) == 100
     assert [index for index, _ in loader.stats().skipped] == [2]
-    with pytest.raises(Exception, match="of 'a' is None"):
+    with pytest.raises(Exception, match="'a' has no samples that can be read"):
         next(iter(packed([None] * 3, max_skipped=20)))

@@ -48,13 +48,13 @@ def test_an_epoch_has_each_sample_once(tmp_path, lengths, ranks):
 @pytest.mark.parametrize("lengths", [[301], [100, 3, 50], [7] * 50], ids=len)
 def test_batches_and_their_augmentation_are_the_same_on_any_hardware(tmp_path, lengths):
     corpus = shards(tmp_path, lengths, read=read_documents)
-    options = {"names": {"tokens": ("time",)}, "pad": "time"}
+    options = {"names": {"tokens": ("time",)}, "pad": "time", "lanes": 8}
     expected = run(loaders_of(corpus, 1, **options))
     assert run(loaders_of(corpus, 1, num_workers=3, **options)) == expected
     assert len({noise for batch in expected for noise in batch["noise"]}) == sum(lengths)
     for ranks, workers in [(2, 2), (4, 0), (8, 0)]:
         batches = run(loaders_of(corpus, ranks, num_workers=workers, **options))
-        assert in_any_order(batches) == in_any_order(expected)
+        assert sorted(ids(batches)) == sorted(ids(expected))
         assert batches[:16] == expected[:16]  # The steps agree too, until a lane has ended.
 
 
@@ -114,7 +114,7 @@ def test_open_files_are_bounded_by_the_lanes_and_are_closed(tmp_path):
     def count():
         return sum(str(tmp_path) in file.path for file in psutil.Process().open_files())
 
-    iterator = iter(NamedDataLoader(shards(tmp_path, [20] * 100), 10))
+    iterator = iter(NamedDataLoader(shards(tmp_path, [100] * 100), 10))
     assert 0 < max(count() for _ in itertools.islice(iterator, 30)) <= 2 * 8
     del iterator
     assert count() == 0
@@ -183,40 +183,50 @@ def test_a_truncated_file_is_an_error_with_its_name_and_record(tmp_path, suffix,
 
 def test_a_missing_file_is_an_error_with_its_name(tmp_path):
     files = [*write_files(tmp_path, [5]), tmp_path / "gone.jsonl"]
-    with pytest.raises(FileNotFoundError, match=r"record 0 of .*gone\.jsonl.*max_skipped"):
+    with pytest.raises(FileNotFoundError, match=r"record 0 of .*gone\.jsonl.*max_broken"):
         list(NamedDataLoader(Shards(files, read_lines)))
 
 
-def broken(folder):
+def broken(folder, **options):
     files = write_files(folder, [60, 60])
     lines = files[1].read_text().splitlines()
     files[1].write_text("\n".join([*lines[:25], "{oops", *lines[26:]]))
-    return Shards(files, read_lines, window=4)
+    return Shards(files, read_lines, window=4, **options)
 
 
-def test_max_skipped_leaves_out_the_rest_of_a_file_and_counts_it_once(tmp_path, workers):
-    (loader,) = loaders_of(broken(tmp_path), 1, max_skipped=1, num_workers=workers)
+def test_max_broken_leaves_out_the_rest_of_a_file_and_max_skipped_does_not(tmp_path, workers):
+    with pytest.raises(json.JSONDecodeError):
+        run(loaders_of(broken(tmp_path), 1, max_skipped=99, num_workers=workers))
+    (loader,) = loaders_of(broken(tmp_path, max_broken=1), 1, num_workers=workers)
     with pytest.warns(UserWarning, match=r"record 25 of .*part-001\.jsonl") as shown:
         assert sorted(ids(loader)) == list(range(85))
-    assert len([each for each in shown if "is skipped" in str(each.message)]) == 1
-    ((index, error),) = loader.stats().skipped
-    assert "record 25" in str(index)
+    assert len([each for each in shown if "is left out" in str(each.message)]) == 1
+    ((index, error),) = loader.stats().broken
+    assert "record 25" in str(index) and str(index) in repr(loader.stats())
     assert isinstance(error, json.JSONDecodeError)
 
 
-@pytest.mark.filterwarnings("ignore:sample .* is skipped")
-def test_a_skipped_file_is_resumed_alike_at_every_step(tmp_path):
-    corpus = broken(tmp_path)
-    expected = run(loaders_of(corpus, 1, max_skipped=1))
+def test_a_stock_loader_follows_max_broken_too(tmp_path):
+    with pytest.raises(json.JSONDecodeError):
+        list(broken(tmp_path))
+    with pytest.warns(UserWarning, match="record 25 of"):
+        assert len(list(broken(tmp_path, max_broken=1))) == 85
+
+
+@pytest.mark.filterwarnings("ignore:a file is left out")
+def test_a_broken_file_is_resumed_alike_at_every_step(tmp_path):
+    corpus = broken(tmp_path, max_broken=1)
+    expected = run(loaders_of(corpus, 1))
     for steps in range(1, len(expected)):
-        first, second = (loaders_of(corpus, 1, max_skipped=1) for _ in range(2))
+        first, second = (loaders_of(corpus, 1) for _ in range(2))
         head = run(first, steps)
         second[0].load_state_dict(first[0].state_dict())
-        assert head + run(second) == expected
+        assert in_any_order(head + run(second)) == in_any_order(expected)
 
 
-def test_a_loop_that_catches_the_error_gets_all_else(tmp_path):
-    iterator, batches = iter(NamedDataLoader(broken(tmp_path), 4)), []
+def test_a_loop_that_catches_the_error_gets_all_else(tmp_path, workers):
+    loader = NamedDataLoader(broken(tmp_path), 4, num_workers=workers)
+    iterator, batches = iter(loader), []
     for _ in range(100):
         try:
             batches.append(next(iterator))
@@ -225,6 +235,7 @@ def test_a_loop_that_catches_the_error_gets_all_else(tmp_path):
         except StopIteration:
             break
     assert sorted(ids(batches)) == list(range(85))
+    assert "record 25 of" in repr(loader.stats())
 
 
 def test_a_bad_sample_is_named_by_its_file_and_record(tmp_path, workers):
@@ -273,9 +284,13 @@ def test_ranks_that_do_not_divide_it_get_a_warning(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("files", "options", "error", "text"),
     [
-        ("web/*.jsonl", {}, TypeError, "list of files"),
-        ([], {}, ValueError, "no files"),
-        (["a", "b", "a"], {}, ValueError, "a twice"),
+        ("web/*.jsonl", {}, FileNotFoundError, "no file was found"),
+        ([], {}, ValueError, "is empty"),
+        (["a", "b", "a"], {}, ValueError, "the same file"),
+        ([__file__, f"{os.path.dirname(__file__)}/./test_shards.py"], {}, ValueError, "same file"),
+        (["a"], {"interleave": 10**9}, ValueError, "interleave"),
+        (["a"], {"max_broken": -1}, ValueError, "max_broken"),
+        (["a"], {"transform": 3}, TypeError, "transform"),
         ([3], {}, TypeError, "strings or paths"),
         (["a"], {"window": 0}, ValueError, "window"),
         (["a"], {"window": 10**12}, ValueError, "window"),

@@ -113,18 +113,11 @@ def stream(rows, ranks):
     return (StatefulStream if isinstance(rows, Counting) else Stream)(rows, ranks)
 
 
-class Files:
-    """The file "50" holds the rows from 50 to 99."""
-
-    def __init__(self, rows):
-        self.rows = rows
-
-    def __call__(self, name):
-        return (self.rows[index] for index in range(int(name), int(name) + 50))
-
-
 def shards(rows, names=("000", "050", "100")):
-    return Shards(names, Files(rows), window=8)
+    def read(name):
+        return range(int(name), int(name) + 50)
+
+    return Shards(names, read, transform=rows.__getitem__, window=8)
 
 
 def halves(rows):
@@ -177,6 +170,7 @@ class Case:
     def __init__(self, name):
         self.name, self.is_stream, self.is_mix = name, "stream" in name, "mix" in name
         self.has_files = "shards" in name or "files" in name
+        self.has_lanes = self.has_files or ("packed" in name and not self.is_stream)
 
     def loader(self, rows=None, **options):
         make, usual = SOURCES[self.name]
@@ -255,12 +249,13 @@ def resume(case):
 
 
 def ranks(case):
-    shares = [case.batches(ranks=(rank, 2), uneven="keep", seed=1) for rank in range(2)]
-    expected = case.batches(ranks=(0, 1), seed=1)
+    options = {"seed": 1} | ({"lanes": 4} if case.has_lanes else {})
+    shares = [case.batches(ranks=(rank, 2), uneven="keep", **options) for rank in range(2)]
+    expected = case.batches(ranks=(0, 1), **options)
     assert all(shares) and tokens_in(itertools.chain(*shares)) == tokens_in(expected)
-    assert case.is_stream or sorted(map(str, itertools.chain(*shares))) == sorted(
-        map(str, expected)
-    )
+    if not case.is_stream:  # Each rank joins the last samples of its own lanes.
+        steps = [batch for step in itertools.zip_longest(*shares) for batch in step if batch]
+        assert steps[:8] == expected[:8] and (case.has_lanes or steps == expected)
 
 
 def seed(case):
@@ -288,9 +283,7 @@ def own_state(case):
 
 def skipping(case):
     loader = case.loader(Rows(fail), max_skipped=1)
-    # An error ends a file, so the rest of that file is left out.
-    lost = range(BAD, 100) if "shards" in case.name else [BAD]
-    assert set(tokens_in(listed(loader))) == {t for t in ALL_TOKENS if t // 10 not in lost}
+    assert set(tokens_in(listed(loader))) == {t for t in ALL_TOKENS if t // 10 != BAD}
     assert [type(error) for _, error in loader.stats().skipped] == [KeyError]
 
 
@@ -319,7 +312,7 @@ def errors(case):
 
 def death(case):
     words = (
-        "record 24 of 050, or one"
+        "record 27 of 050, in transform="
         if "shards" in case.name
         else "sample 77"
         if case.is_stream

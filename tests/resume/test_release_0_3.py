@@ -11,14 +11,15 @@ from torch.distributed import checkpoint
 
 import namedloader
 from data.write_release_0_2 import seed_all
-from data.write_release_0_3 import CHECKPOINTED, FOLDER, LOADERS, listed
-from namedloader import Pack, SharedList
+from data.write_release_0_3 import CHECKPOINTED, FOLDER, LOADERS, RECORDS, listed, mix
+from namedloader import NamedDataLoader, Pack, Shards, SharedList
 from namedloader.state.version_2 import upgraded_fingerprint
 from support import run_python
 
 pytestmark = pytest.mark.filterwarnings(
     "error::UserWarning",
     "ignore:to find its place",
+    "ignore:the state lacks",
     "ignore:sample .* is skipped",
     "ignore:torch.distributed is",
     "ignore:This DataLoader will create",
@@ -90,8 +91,41 @@ def test_every_argument_that_is_checked_today_is_found_in_the_old_state(name):
     loader.load_state_dict(STORED[name][0]["state"])  # A Mix then describes itself as in lanes.
     present = fingerprint_in(loader.state_dict())
     stored = upgraded_fingerprint(fingerprint_in(STORED[name][0]["state"]))
+    if name in CORPORA:  # These may change now, or the migration checks them itself.
+        own = {"batch_size", "pack", "source_names", "source_files", "shuffle_windows"}
+        stored = {key: value for key, value in stored.items() if key not in own}
+        del present["shard_files"], present["by"]
     assert stored == {key: value for key, value in present.items() if value != {}}
     assert all(map(str.isidentifier, present))
+
+
+@pytest.mark.parametrize("name", [name for name in CORPORA if len(LOADERS[name]) == 2])
+def test_the_first_ranks_state_of_a_corpus_is_enough(name):
+    loaders = [make() for make in LOADERS[name]]
+    for loader in loaders:
+        loader.load_state_dict(STORED[name][0]["state"])
+    assert list(map(listed, loaders)) == [rank["left"] for rank in STORED[name]]
+
+
+@pytest.mark.parametrize(("ranks", "size"), [(1, 3), (3, 4), (11, 9)])
+def test_a_corpus_goes_on_with_other_ranks_and_batches_and_is_saved_again(ranks, size):
+    states, batches = [rank["state"] for rank in STORED["mix"]], []
+    for steps in (1, None):
+        options = {"shuffle": True, "seed": 4, "uneven": "keep"}
+        loaders = [NamedDataLoader(mix(), size, ranks=(r, ranks), **options) for r in range(ranks)]
+        for loader in loaders:
+            loader.load_state_dict(states)
+        batches += [listed(itertools.islice(loader, steps)) for loader in loaders]
+        states = [loader.state_dict() for loader in loaders]
+    assert_is_the_rest("mix", batches)
+
+
+@pytest.mark.parametrize(
+    "other", [Shards(list(RECORDS)[1:], RECORDS.get, window=8), Shards(RECORDS, RECORDS.get)]
+)
+def test_other_files_or_another_window_are_refused(other):
+    with pytest.raises(ValueError, match=r"list of files|shuffle window"):
+        NamedDataLoader(other, 4, shuffle=True).load_state_dict(STORED["shards"][0]["state"])
 
 
 def test_pickled_objects_open():

@@ -25,6 +25,7 @@ FilesArgument = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _MOST_FILES = 10**7
 _CONCURRENT_REQUESTS = 16
 _WILDCARD = re.compile(r"[*?\[]")
+_STAR_OR_BRACES = re.compile(r"\*|\{.*(,|\.\.).*\}")
 _NUMBER_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)")
 
 
@@ -43,9 +44,36 @@ def list_files(files: FilesArgument) -> list[DataFile]:
     return sorted(found, key=lambda file: (_full_path(file), file.name))
 
 
+def list_names(files: FilesArgument) -> list[str | os.PathLike[str]]:
+    """List files for a user's `read`, which may understand names that we do not.
+
+    A list's entries therefore stay as they are, unless they have a star or braces.
+    """
+    is_one = isinstance(files, (str, bytes, os.PathLike)) or not isinstance(files, Iterable)
+    given = [files] if is_one else list(files)  # type: ignore[arg-type]
+    names: list[str | os.PathLike[str]] = []
+    for entry, text in zip(given, _texts(given), strict=True):  # type: ignore[arg-type]
+        is_pattern = _STAR_OR_BRACES.search(text.partition("?")[0]) and not os.path.exists(text)
+        if is_one or is_pattern:
+            names += [each.address if each.is_remote else each.name for each in list_files(text)]
+        else:
+            names.append(entry)  # type: ignore[arg-type]
+    names.sort(key=lambda name: os.fspath(name).replace(os.sep, "/"))
+    seen: dict[object, int] = {}
+    for at, name in enumerate(os.fspath(each) for each in names):
+        status = os.stat(name) if os.path.exists(name) else None
+        key = (status.st_dev, status.st_ino) if status and status.st_ino else remote.unsigned(name)
+        if seen.setdefault(key, at) != at:
+            _refuse_twice(*(remote.unsigned(os.fspath(names[n])) for n in (seen[key], at)))
+    return names
+
+
 def relative_paths(files: list[DataFile]) -> list[str]:
     """The files' paths below their common folder, which stay the same when that folder moves."""
-    paths = list(map(_full_path, files))
+    return below_common_folder(list(map(_full_path, files)))
+
+
+def below_common_folder(paths: list[str]) -> list[str]:
     # `commonpath` would not leave a URL as it is.
     start = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071
     return [path[start:] for path in paths]

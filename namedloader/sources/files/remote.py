@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Info = Mapping[str, object]
 
-_PAUSES = (0.05, 0.2, 1.0, 3.0, 6.0)
+PAUSES = (0.05, 0.2, 1.0, 3.0, 6.0)
 # The parameters with which S3, CloudFront, Google Cloud and Azure sign a URL.
 _SIGNATURE_PREFIXES = ("x-amz-", "x-goog-")
 _SIGNATURE = {
@@ -62,7 +62,7 @@ def file_system(url: str) -> tuple[AbstractFileSystem, str]:
 def retried(url: str, request: Callable[[AbstractFileSystem, str], T]) -> T:
     """Make a request about a URL. If its failure may pass, pause and make it again."""
     system, path = file_system(url)
-    pauses = list(_PAUSES)
+    pauses = list(PAUSES)
     while True:
         try:
             return request(system, path)
@@ -80,7 +80,7 @@ def retried(url: str, request: Callable[[AbstractFileSystem, str], T]) -> T:
             if not pauses:
                 reason = f"{type(cause).__name__}: {cause}".replace(url, unsigned(url))
                 raise ConnectionError(
-                    f"{unsigned(url)} could not be read in {len(_PAUSES) + 1} tries: {reason}"
+                    f"{unsigned(url)} could not be read in {len(PAUSES) + 1} tries: {reason}"
                 ) from error
         time.sleep(pauses.pop(0))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import io
+import itertools
 import json
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
@@ -34,6 +35,29 @@ def why_unparsed(error: Exception) -> str:
             "JSON value"
         )
     return f"cannot be parsed ({error}). Mend the line"
+
+
+def parsed(parse: Parser, line: bytes, name: str, number: int) -> object:
+    try:
+        return parse(line)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(
+            f"{name}, line {number}, {why_unparsed(error)}, or give the loader max_skipped= to "
+            "pass over such lines."
+        ) from None
+
+
+def lines_of(stream: BinaryIO, kind: str) -> Iterator[tuple[int, int, bytes]]:
+    """Like `split_lines`, for a file with this extension."""
+    found = split_lines(stream, parser_of(kind))
+    first = list(itertools.islice(found, 1))
+    if first and kind == "json":
+        check_is_json_lines(first[0][2])
+    return itertools.chain(first, found)
+
+
+def parser_of(kind: str) -> Parser:
+    return parse_text if kind == "txt" else parse_json
 
 
 def split_lines(stream: BinaryIO, parse: Parser) -> Iterator[tuple[int, int, bytes]]:

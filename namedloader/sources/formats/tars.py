@@ -24,21 +24,42 @@ class Member(NamedTuple):
 
 def tar_members(stream: BinaryIO) -> Iterator[Member]:
     """Yield each file that is a part of a sample, in the tar's order."""
-    has_files = has_samples = False
     with tarfile.open(fileobj=stream, mode="r|", bufsize=_BUFFER_BYTES, encoding="utf-8") as tar:
-        for info in tar:
-            has_files |= info.isfile()
-            name = _NAME.fullmatch(info.name)
-            if name is None or info.isdir() or _METADATA.match(info.name):
-                continue
-            if not info.isfile() or info.issparse() or not (contents := tar.extractfile(info)):
-                raise BadFile(
-                    f"holds {info.name} as a link, a device or a sparse file. Make the tar again "
-                    "with --dereference --hard-dereference, and without --sparse."
-                )
-            has_samples = True
-            yield Member(name[1], name[2].lower(), info.offset_data, contents.read())
-        _check_end(tar)
+        for key, extension, info in _parts_of_samples(tar):
+            contents = tar.extractfile(info)
+            yield Member(key, extension, info.offset_data, contents.read() if contents else b"")
+
+
+def tar_spans(file: BinaryIO) -> dict[str, dict[str, tuple[int, int]]]:
+    """Return the offset and size of each sample's members, from the headers alone."""
+    samples: dict[str, dict[str, tuple[int, int]]] = {}
+    with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:
+        for key, extension, info in _parts_of_samples(tar):
+            if extension in (spans := samples.setdefault(key, {})):
+                raise held_twice(key, extension)
+            spans[extension] = info.offset_data, info.size
+    return samples
+
+
+def held_twice(key: str, extension: str) -> BadFile:
+    return BadFile(f"holds {key}.{extension} twice. Give each sample its own name.")
+
+
+def _parts_of_samples(tar: tarfile.TarFile) -> Iterator[tuple[str, str, tarfile.TarInfo]]:
+    has_files = has_samples = False
+    for info in tar:
+        has_files |= info.isfile()
+        name = _NAME.fullmatch(info.name)
+        if name is None or info.isdir() or _METADATA.match(info.name):
+            continue
+        if not info.isfile() or info.issparse():
+            raise BadFile(
+                f"holds {info.name} as a link, a device or a sparse file. Make the tar again with "
+                "--dereference --hard-dereference, and without --sparse."
+            )
+        has_samples = True
+        yield name[1], name[2].lower(), info
+    _check_end(tar)
     if has_files and not has_samples:
         raise BadFile("holds no file with a name such as 0001.jpg. For other tars, pass read=.")
 

@@ -23,7 +23,7 @@ from tqdm import tqdm
 from ...cpus import usable_cpus
 from ...errors import add_note
 from ...foreign.saved_attributes import undisturbed
-from ..formats.problems import BadFile
+from ..formats.problems import BadFile, with_name
 from .entries import Summary, unwritable, writing
 from .indexed_file import IndexedFile
 from .storage_forms import StorageForm, UserRecords
@@ -99,19 +99,14 @@ def _naming(indexed: IndexedFile) -> Iterator[None]:
     name = indexed.file.name
     try:
         yield
-    except BadFile as error:
-        raise ValueError(f"{name} {error}") from None
     except Exception as error:
         code = error.errno if isinstance(error, OSError) else None
         if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             folder = os.path.dirname(indexed.entry_path)
             raise OSError(code, f"{folder} has no room for {name}. {_NO_ROOM}") from error
-        is_about_contents = not isinstance(error, (ImportError, ConnectionError, MemoryError))
-        if is_about_contents and code is None and not isinstance(indexed.form, UserRecords):
-            raise ValueError(
-                f"{name} is truncated, damaged or not what its extension says ({error}). Copy it "
-                "again, or leave it out."
-            ) from error
+        is_ours = isinstance(error, BadFile) or not isinstance(indexed.form, UserRecords)
+        if is_ours and (named := with_name(error, name)) is not None:
+            raise named from named.__cause__
         add_note(error, f"This was raised while indexing {name}.")
         raise
 

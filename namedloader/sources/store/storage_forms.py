@@ -6,7 +6,7 @@ import abc
 import io
 import pickle
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -16,8 +16,8 @@ from ..formats import lines
 from ..formats.compression import decompressed
 from ..formats.extensions import Format
 from ..formats.parquet import parquet_rows, uncompressed_bytes
-from ..formats.problems import BadFile
-from ..formats.tars import tar_members
+from ..formats.streaming import records_from
+from ..formats.tars import held_twice, tar_members
 from .code_digest import digest_of_code
 from .entries import EntryWriter, Span
 from .open_records import OpenRecords
@@ -72,16 +72,13 @@ class Lines(BuiltIn):
 
     def __init__(self, format: Format) -> None:
         super().__init__(format)
-        self._parse = lines.parse_text if format.kind == "txt" else lines.parse_json
+        self._parse = lines.parser_of(format.kind)
 
     def write(self, file: DataFile, entry: EntryWriter) -> None:
-        is_unchecked, add_row = self._kind == "json", entry.add_row
+        add_row = entry.add_row
         with file.open() as stream:
             text = decompressed(stream, self._compression)
-            for offset, number, line in lines.split_lines(text, self._parse):
-                if is_unchecked:
-                    lines.check_is_json_lines(line)
-                    is_unchecked = False
+            for offset, number, line in lines.lines_of(text, self._kind):
                 if self._compression:
                     add_row(*entry.keep(line), number)
                 else:
@@ -90,14 +87,9 @@ class Lines(BuiltIn):
     def load(self, records: OpenRecords, number: int) -> object:
         offset, size, crc, line = records.entry.row(number)
         read = records.entry.read if self._compression else records.read_file
-        data = records.checked(read(offset, size), crc)
-        try:
-            return self._parse(data)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(
-                f"{records.name}, line {line}, {lines.why_unparsed(error)}, or give the loader "
-                "max_skipped= to pass over such lines."
-            ) from None
+        return lines.parsed(
+            self._parse, records.checked(read(offset, size), crc), records.name, line
+        )
 
 
 class TarSamples(BuiltIn):
@@ -110,7 +102,7 @@ class TarSamples(BuiltIn):
             members = tar_members(decompressed(stream, self._compression))
             for key, extension, offset, data in members:
                 if extension in (spans := samples.setdefault(key, {})):
-                    raise BadFile(f"holds {key}.{extension} twice. Give each sample its own name.")
+                    raise held_twice(key, extension)
                 spans[extension] = (
                     entry.keep(data) if self._compression else (offset, len(data), zlib.crc32(data))
                 )
@@ -167,19 +159,9 @@ class UserRecords(_Pickles):
         return f"{self._digest} {file.name}"  # A record may be made from the name.
 
     def write(self, file: DataFile, entry: EntryWriter) -> None:
-        for record in self._records(file):
+        for record in records_from(self._read(file.address if file.is_remote else file.name)):
             _CompactPickler(buffer := io.BytesIO()).dump(record)
             entry.add_row(*entry.keep(buffer.getvalue()))
-
-    def _records(self, file: DataFile) -> Iterator[object]:
-        records = self._read(file.address if file.is_remote else file.name)
-        is_one = isinstance(records, (str, bytes)) or hasattr(records, "keys")
-        if is_one or not isinstance(records, Iterable):
-            raise TypeError(
-                f"read returned a {type(records).__name__}. Make it yield each record, even if a "
-                "file holds only one."
-            )
-        return iter(records)
 
 
 class _CompactPickler(pickle.Pickler):
