@@ -152,7 +152,7 @@ def run(options):
     sizes = {
         "32 files, a whole epoch": (32, 1000, None),
         "ten times the records": (32, 10_000, None),
-        "100,000 files (64 lanes), 1,000 batches": (100_000, 1000, 1000),
+        "100,000 files, 1,000 batches": (100_000, 1000, 1000),
     }
     rows = [[label, *footprint(*size)] for label, size in sizes.items()]
     measure.print_table("Samples of 2 KB", ["", "peak MB", "open files", "state, KB"], rows)

@@ -12,7 +12,7 @@ import namedloader
 from . import corpora, everyday, measure, small_batches
 from .regression import release_at
 
-_LAST_RELEASE = "c649f1a"
+LAST_RELEASE = "c649f1a"
 _ENDLESS = 10**9
 
 
@@ -51,7 +51,7 @@ def _cases(package):
 def run(options):
     warnings.filterwarnings("ignore", "the stream gives workers")
     with tempfile.TemporaryDirectory() as folder:
-        last = release_at(_LAST_RELEASE, "last", folder)
+        last = release_at(LAST_RELEASE, "last", folder)
     if last is None:
         return print("\nComparing with the last release needs a clone with its whole history.")
     cases, rows = {package: _cases(package) for package in (namedloader, last)}, []

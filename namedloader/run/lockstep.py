@@ -11,7 +11,6 @@ import io
 import itertools
 import os
 import weakref
-from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -40,7 +39,8 @@ Verdict = Literal[
 ]
 
 # By group: how many loops its ranks have agreed on. That number names the next loop's first steps.
-_loops = Counter["ProcessGroup"]()
+# A group that outlived `destroy_process_group` would keep its threads, which can abort the exit.
+_loops = weakref.WeakKeyDictionary["ProcessGroup", int]()
 
 
 class _Unsendable(NamedTuple):
@@ -75,7 +75,7 @@ class Lockstep:
     def __init__(self, group: ProcessGroup, plan: Plan, history: History, epoch: int) -> None:
         self._group, self._plan, self._history, self._pid = group, plan, history, os.getpid()
         dataset = type(plan.source.dataset).__qualname__
-        self._name = f"{_loops[group]}/{epoch}/{dataset}/{plan.batching.batch_size}"
+        self._name = f"{_loops.setdefault(group, 0)}/{epoch}/{dataset}/{plan.batching.batch_size}"
         self._first_steps: list[FirstStep] = []
         self._serial = 0  # The channel's number for this loop, once the ranks have met.
         self._verdicts: dict[int, Verdict] = {}  # The latest, so that a step can be asked again.

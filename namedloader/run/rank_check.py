@@ -11,6 +11,7 @@ them are told apart by their order.
 from __future__ import annotations
 
 import json
+import weakref
 from typing import TYPE_CHECKING
 
 from .._torch_private import collectives_so_far
@@ -36,7 +37,7 @@ _ADVICE = {
 }
 
 # By group: its counts of collectives at the latest loop, and the loops that began at those counts.
-_loops: dict[ProcessGroup, tuple[str, list[str]]] = {}
+_loops = weakref.WeakKeyDictionary["ProcessGroup", tuple[str, list[str]]]()
 
 
 class RankCheck:

@@ -109,7 +109,7 @@ def filler_that_cannot_be_sent():
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* has left the loop")
         try:
-            outcome = len(list(loader_of((0, 4, 4), collate_fn=lambda _: threading.Lock())))
+            outcome = len(list(loader_of((2, 8, 8), collate_fn=lambda _: threading.Lock())))
         except RuntimeError as error:
             outcome = str(error)
     assert "cannot be pickled" in gathered(outcome)[0]
@@ -265,7 +265,7 @@ def a_workers_death_keeps_the_ranks_in_step():
 
 def a_large_first_batch_serves_as_filler():
     (batch,) = loader_of((0, 2, 0), lambda number: torch.full((1_500_000,), float(number)))
-    assert batch.mean(1).tolist() == [100, 101]
+    assert batch.amin(1).tolist() == batch.amax(1).tolist() == [100, 101]
 
 
 def resuming_at_every_step():

@@ -16,7 +16,7 @@ import pytest
 from record_files import entries, every_format, write
 from torch.utils.data import DataLoader
 
-from namedloader import NamedDataLoader, Records
+from namedloader import NamedDataLoader, Records, Shards
 from namedloader.sources.files import remote
 from support import free_port
 
@@ -81,7 +81,7 @@ class Server(http.server.ThreadingHTTPServer):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(remote, "_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(remote, "PAUSES", (0, 0, 0))
     with Server() as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -99,6 +99,12 @@ def test_a_server_that_cuts_responses(server, way):
     assert records[0] == EXPECTED[0]  # So the workers inherit a connection.
     assert loaded(records, **WAYS[way]) == EXPECTED
     assert records[1] == EXPECTED[1]
+
+
+def test_shards_stream_from_a_server_that_cuts_responses(server):
+    server.fault = "cut"
+    records = loaded(Shards(server.pattern), shuffle=True, num_workers=2)
+    assert sorted(map(str, records)) == sorted(map(str, EXPECTED))
 
 
 @pytest.mark.parametrize("fault", ["short", "busy"])

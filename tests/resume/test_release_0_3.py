@@ -20,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings(
     "error::UserWarning",
     "ignore:to find its place",
     "ignore:the state lacks",
+    "ignore:the loaded state is from the last batch",
     "ignore:sample .* is skipped",
     "ignore:torch.distributed is",
     "ignore:This DataLoader will create",
