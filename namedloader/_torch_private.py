@@ -426,3 +426,7 @@ seed_python_twister: Callable[[int], None] = _C_RANDOM.seed.__get__(PYTHON_GENER
 PYTHON_TWISTER = slice(
     id(PYTHON_GENERATOR) + object.__basicsize__, id(PYTHON_GENERATOR) + _C_RANDOM.__basicsize__
 )
+# A part of the memory of torch's global generator, which any draw changes. It has the twister's
+# position and first words, and lies well within the object, whose twister alone has 2,500 bytes.
+_TORCH_GENERATOR: Any = torch.default_generator
+TORCH_TWISTER_HEAD = slice(_TORCH_GENERATOR._cdata + 64, _TORCH_GENERATOR._cdata + 256)

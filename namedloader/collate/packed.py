@@ -41,17 +41,23 @@ class Segments(NamedTuple):
 
     bounds: Array  # Where each segment begins, padding included, and where the last ends.
     filled: list[int]
+    firsts: Array  # Where each segment of real data begins.
 
 
 def _segments(samples: PackedSamples, length: int) -> Segments:
-    filled = np.array(samples.filled, np.int64)
-    row_starts = np.arange(len(filled) + 1) * length
-    sizes = np.array(samples.sizes, np.int64)
-    starts, ends = (sizes.cumsum() - sizes)[sizes > 0], filled.cumsum()
-    rows = np.searchsorted(ends, starts, "right")
-    places = starts + (row_starts[:-1] - (ends - filled))[rows]
-    bounds = {*places.tolist(), *row_starts.tolist(), *(row_starts[:-1] + filled).tolist()}
-    return Segments(np.array(sorted(bounds)), samples.filled)
+    """A batch has few segments, so Python is quicker here than NumPy."""
+    bounds, firsts, sizes, rest = [], [], filter(None, samples.sizes), 0
+    for row, filled in enumerate(samples.filled):
+        place, end = row * length, row * length + filled
+        while place < end:
+            rest = rest or next(sizes)
+            bounds.append(place)
+            firsts.append(place)
+            taken = min(rest, end - place)
+            place, rest = place + taken, rest - taken
+        bounds += [end] * (filled < length)
+    bounds.append(len(samples.filled) * length)
+    return Segments(np.array(bounds), samples.filled, np.array(firsts, np.int64))
 
 
 def _is_negative(value: object) -> bool:
@@ -162,16 +168,19 @@ class PackCollate(NamedCollate):
         else:
             for row, part in zip(rows, joined.split(filled), strict=True):
                 row[: len(part)], row[len(part) :] = part, value
-        if first is not None:
-            row_numbers, places = np.divmod(segments.bounds[:-1], length)
-            is_data = places < np.array(filled)[row_numbers]
-            rows[row_numbers[is_data], places[is_data]] = first
+        is_tokens = (
+            context.has_real_memory and out.is_cpu and out.dtype is torch.int64 and out.ndim == 2
+        )
+        if first is not None and is_tokens:
+            out.numpy().reshape(-1)[segments.firsts] = first
+        elif first is not None:
+            rows[np.divmod(segments.firsts, length)] = first
         return column.finish(out, column.naming.batch)
 
     def _extras(
         self, like: Column, segments: Segments, context: CollateContext
     ) -> dict[str, object]:
-        pack, (bounds, filled) = self.pack, segments
+        pack, (bounds, filled, _) = self.pack, segments
         sizes, names = np.diff(bounds), (self._specs.batch_dim, pack.dim)
 
         def field(array: Array, names: Names) -> Tensor:

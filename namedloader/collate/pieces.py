@@ -12,7 +12,7 @@ from .._torch_private import subclasses_disabled
 from ..caching import remember
 from ..tensor.arrays import is_data_array, is_xarray_dataset
 from ..tensor.carriers import names_of
-from ..tensor.containers import Attribute, Path, items_of, kind_of, rebuilt
+from ..tensor.containers import ATOMS, Attribute, Path, items_of, kind_of, rebuilt
 from .context import CollateError, describe_field
 from .pack import Pack
 from .packed import PackCollate
@@ -32,6 +32,7 @@ class Pieces:
         self._collator, self._dim = collator, collator.pack.dim
         self._path: Path = ()
         self._axes: dict[object, int] = {}  # By the form of the field at that path.
+        self._known: dict[object, dict[Path, int]] = {}  # By the forms of all of a dict's arrays.
 
     def size(self, sample: object, index: Callable[[], object]) -> int:
         try:
@@ -41,8 +42,20 @@ class Pieces:
             return self.measure(sample, index()).size
         return int(field.shape[axis]) if axis else len(field)
 
-    def measure(self, sample: object, index: object) -> Measure:
+    def measure(self, sample: Any, index: object) -> Measure:
         """Also checks the sample, and that its fields agree."""
+        is_flat = type(sample) is dict and not self._collator.has_checks
+        forms = tuple((key, _form(value)) for key, value in sample.items()) if is_flat else None
+        if (known := self._known.get(forms)) is not None:
+            sizes = {_size(_at(sample, path), axis) for path, axis in known.items()}
+            if len(sizes) == 1:
+                return Measure(sizes.pop(), known)
+        measure = self._measured(sample, index)
+        if forms is not None and all(map(_is_plain, sample.values())):
+            remember(self._known, forms, measure.axes)
+        return measure
+
+    def _measured(self, sample: object, index: object) -> Measure:
         columns, axes, size = self._collator.packed_columns(sample, index), {}, None
         for column in columns:
             path, axis = column.naming.path, column.naming.names.index(self._dim)
@@ -70,6 +83,15 @@ def _at(sample: Any, path: Path) -> Any:
     for key in path:
         sample = getattr(sample, key) if type(key) is Attribute else sample[key]
     return sample
+
+
+def _is_plain(field: object) -> bool:
+    """Whether its form says all about its dimensions."""
+    return type(field) in ATOMS or type(field) is np.ndarray
+
+
+def _size(field: Any, axis: int) -> int:
+    return int(field.shape[axis]) if axis else len(field)
 
 
 def _names(field: Any) -> tuple[object, ...]:

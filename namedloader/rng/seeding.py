@@ -13,13 +13,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._torch_private import PYTHON_GENERATOR, PYTHON_TWISTER, Unintercepted, seed_python_twister
+from .._torch_private import (
+    PYTHON_GENERATOR,
+    PYTHON_TWISTER,
+    TORCH_TWISTER_HEAD,
+    Unintercepted,
+    seed_python_twister,
+)
 from ..tensor.arrays import ADDRESS_SPACE
 
 # The state of NumPy's MT19937 in C: its words, and the position among them.
 _NUMPY_TWISTER = struct.Struct("624Ii")
 _numpy: Any = np.random  # Its stubs lack the functions for the global bit generator.
 _python_memory = ADDRESS_SPACE[PYTHON_TWISTER]
+_torch_head = ADDRESS_SPACE[TORCH_TWISTER_HEAD]
 _python_position, _python_words = _python_memory[:4], _python_memory[4 : _NUMPY_TWISTER.size]
 
 
@@ -80,31 +87,27 @@ class Seeded:
             self._memory[:] = self._numpy
 
 
-def _mark() -> object:
-    """Return a value that changes with the first number that any seeded global generator gives."""
-    bits = _numpy.get_bit_generator()
-    memory = _memory_of(bits)
-    with Unintercepted():
-        of_torch = torch.default_generator.get_state().numpy()[:32].tobytes()
-    of_numpy = str(bits.state) if memory is None else memory[:8].tobytes()
-    return of_torch, of_numpy, _python_memory[:12].tobytes()
-
-
 class SampleSeeds:
     """Lets each sample of a batch begin with freshly seeded generators, so that it can be made
     again by itself. Seeding is slow, so a seed serves until a sample has drawn from it."""
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
-        self._mark: object = None
+        self._watched: list[tuple[memoryview, bytes]] = []
 
     def next(self, is_used_up: bool = False) -> int:
         """Return the seed that the generators now have.
 
         :param is_used_up: whether the last seed has also served other generators.
         """
-        if is_used_up or self._mark is None or _mark() != self._mark:
+        for memory, seeded in self._watched:
+            is_used_up = is_used_up or memory.tobytes() != seeded
+        if is_used_up or not self._watched:
             self._seed += 1
             seed_globals(self._seed)
-            self._mark = _mark()
+            # The first number that a freshly seeded twister gives changes its first word.
+            numpy_memory = _memory_of(_numpy.get_bit_generator())
+            if numpy_memory is not None:
+                heads = _torch_head, _python_memory[:12], numpy_memory[:8]
+                self._watched = [(head, head.tobytes()) for head in heads]
         return self._seed

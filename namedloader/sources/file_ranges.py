@@ -324,16 +324,14 @@ class FileCursor(RangeCursor):
         return taken, size
 
     def _sorted(self, entries: list[tuple[int, object]]) -> list[Waiting]:
-        offsets = [offset for offset, _ in entries]
+        offsets, data = zip(*entries, strict=True) if entries else ((), ())
         if self._passes.shuffles and entries:
             seed = derived(self._passes.seed, self.ranges[0].pass_number, "window")
             keys = scrambled(np.array(offsets, np.uint64), seed).tolist()
         else:
             keys = offsets
         self._window_size = len(entries)
-        return sorted(
-            ((key, *entry) for key, entry in zip(keys, entries, strict=True)), reverse=True
-        )
+        return sorted(zip(keys, offsets, data, strict=True), reverse=True)
 
     def read_ahead(self) -> None:
         """Reading as the window empties spreads the work of a slow `read` over the batches."""

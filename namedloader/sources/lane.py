@@ -214,7 +214,8 @@ class Lane(BaseLane):
         self._sizes[at] += size
         self._counts[at] += 1
         self._empty_passes[at] = 0
-        heapq.heapreplace(self._due, self._turn(at))
+        if len(self._due) > 1:
+            heapq.heapreplace(self._due, self._turn(at))
         return self._sources.labelled(item) if self._corpus.labels[at] else item
 
     def _after_range(self, at: int) -> None:

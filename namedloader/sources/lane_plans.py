@@ -14,7 +14,7 @@ _MOST_RANKS_FOR_A_FILE = 4
 _OPEN_FILES = 64
 # A map-style dataset is read in blocks. Samples that are packed are small, so more of those fit.
 _BLOCK_ROWS, _PACKED_BLOCK_ROWS = 16, 64
-_FEWEST_BLOCKS_FOR_A_LANE = 64
+_FEWEST_BLOCKS_FOR_A_LANE = 32
 
 
 def lane_plan(

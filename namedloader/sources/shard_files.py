@@ -156,6 +156,11 @@ class FormattedFiles(Files):
 def size_of(value: Any, depth: int = _DEEPEST) -> int:
     """Estimate the bytes that a sample takes, alike in every version of Python."""
     cls = type(value)
+    if cls is dict and depth:  # This is the usual sample, so it makes no call for an array.
+        size = 0
+        for each in value.values():
+            size += each.nbytes if type(each) is np.ndarray else size_of(each, depth - 1)
+        return size
     if cls is str or cls is bytes or cls is bytearray:
         return len(value)
     if cls is int or cls is float or not depth:
@@ -163,7 +168,7 @@ def size_of(value: Any, depth: int = _DEEPEST) -> int:
     if issubclass(cls, np.ndarray):
         return int(value.nbytes)
     if issubclass(cls, dict):
-        return sum([size_of(each, depth - 1) for each in dict.values(value)])
+        return size_of(dict(dict.items(value)), depth)
     if issubclass(cls, (list, tuple)):
         if len(value) > 16:
             return len(value) * size_of(value[0], depth - 1)

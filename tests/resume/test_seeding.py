@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from namedloader.rng.seeding import Seeded, seed_globals
+from namedloader.rng.seeding import SampleSeeds, Seeded, seed_globals
 
 
 def drawn():
@@ -53,3 +53,13 @@ def test_the_generators_are_put_back(draws_before, draws_within):
         return drawn()
 
     assert run(True) == run(False)
+
+
+@pytest.mark.parametrize(
+    "draw", [random.random, np.random.rand, np.random.randn, lambda: torch.rand(624)]
+)
+def test_a_samples_seed_serves_until_it_is_drawn_from(draw):
+    seeds = SampleSeeds(10)
+    assert [seeds.next(), seeds.next()] == [11, 11]
+    draw()
+    assert [seeds.next(), seeds.next()] == [12, 12]

@@ -16,14 +16,15 @@ Parser = Callable[[bytes], object]
 _CHUNK_BYTES = 1 << 18
 _LONGEST_LINE = 1 << 28
 _OPEN_BRACE = ord("{")
+_decode_json = json.JSONDecoder().decode
 
 
 def parse_text(line: bytes) -> str:
     return line.decode("utf-8-sig").rstrip("\r\n")
 
 
-# json.loads passes over a byte order mark and the line's end.
-parse_json: Parser = json.loads
+def parse_json(line: bytes) -> object:
+    return _decode_json(line.removeprefix(codecs.BOM_UTF8).decode())
 
 
 def why_unparsed(error: Exception) -> str:

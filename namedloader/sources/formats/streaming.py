@@ -48,13 +48,17 @@ class Streamed:
 
 
 class _Lines(Streamed):
+    def __init__(self, format: Format, is_remote: bool) -> None:
+        super().__init__(format, is_remote)
+        self._parse = lines.parser_of(format.kind)
+
     def records(self, stream: BinaryIO) -> Iterator[Raw]:
         kind, compression = self._format
         found = lines.lines_of(decompressed(stream, compression), kind)
         return ((len(line), (number, line)) for _, number, line in found)
 
     def parse(self, data: tuple[int, bytes], name: str) -> object:
-        return lines.parsed(lines.parser_of(self._format.kind), data[1], name, data[0])
+        return lines.parsed(self._parse, data[1], name, data[0])
 
     def crc(self, block: Sequence[Raw], crc: int) -> int:
         return zlib.crc32(b"".join([line for _, (_, line) in block]), crc)
