@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, cast
 
 import numpy as np
 import torch
+from torch.utils import _pytree
 from torch.utils.data import DataLoader, dataloader, get_worker_info
 from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import signal_handling as _signal_handling
@@ -224,6 +225,30 @@ def collate_tensors_privately(batch: list[torch.Tensor], *, collate_fn_map: Any 
 
 class _PipelineWorkerInfo(_worker.WorkerInfo):  # type: ignore[misc, unused-ignore]
     """What `get_worker_info()` returns in a worker of ours."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "id":
+            _asked[:] = [True]
+        return super().__getattribute__(name)
+
+
+_asked: list[bool] = []
+
+
+def has_asked_for_worker() -> bool:
+    """Whether any code has read the worker's `id` since `forget_asking`."""
+    return bool(_asked)
+
+
+def forget_asking() -> None:
+    _asked.clear()
+
+
+def register_list_type(cls: type[list[Any]]) -> None:
+    """Make code that walks a batch, such as torchvision's transforms, look inside such a list."""
+    _pytree.register_pytree_node(
+        cls, lambda items: (list(items), None), lambda items, _: cls(items)
+    )
 
 
 def in_stock_worker() -> bool:

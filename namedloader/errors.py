@@ -14,6 +14,10 @@ START_AFRESH = (
 )
 
 
+class DatasetFault(ValueError):
+    """No sample of such a dataset can be trusted, so this error is never skipped."""
+
+
 def add_note(error: BaseException, text: str) -> None:
     """`error.add_note(text)`. Python 3.10 shows no notes, so there the message gains it too."""
     vars(error).setdefault("__notes__", []).append(text)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import numbers
 import operator
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.context import BaseContext
 from typing import Any, Literal, Protocol, SupportsIndex, TypeVar
@@ -26,7 +25,7 @@ from .foreign.wrappers import set_epoch_of
 from .plan.build import build_plan, install_budget, shuffles_as_corpus, with_devices
 from .plan.loader_options import KEYWORDS, Options, WorkerMethod, validated
 from .plan.loader_plan import Plan
-from .plan.refusals import require_divided, require_startable
+from .plan.refusals import require_divided, require_safe_threads, require_startable
 from .ranks import RanksOption, Uneven
 from .run.checkpoint import SaveReason, load_state, saved_state
 from .run.history import History
@@ -181,10 +180,10 @@ class NamedDataLoader(Planned[T]):
             value = self.__set_tuning(value)
         is_option = is_ready and name in _READ_ONCE and not self.__is_subclass_own(name)
         if is_option and not _is_same(value, vars(self).get(name)):
-            text = f"{name} cannot be set after {type(self).__name__} is initialized."
-            if name in ("seed", "max_skipped"):
-                raise ValueError(f"{text} Make a new loader.")
-            warnings.warn(f"{text} The loader goes on as it was made.", stacklevel=2)
+            raise ValueError(
+                f"{name} cannot be set after {type(self).__name__} is initialized. Make a new "
+                "loader."
+            )
         super().__setattr__(name, value)
 
     def __is_subclass_own(self, name: str) -> bool:
@@ -211,7 +210,7 @@ class NamedDataLoader(Planned[T]):
         return self.__schedule().length(super().__len__)
 
     def __schedule(self) -> Schedule:
-        return self._loader_plan().schedule(self.__history.saved_rng, self.__history.warn_once)
+        return self._loader_plan().schedule(self.__history.saved_rng, self.__history.refuse)
 
     @Planned.multiprocessing_context.getter  # type: ignore[attr-defined, untyped-decorator]
     def multiprocessing_context(self) -> object:
@@ -281,9 +280,7 @@ class NamedDataLoader(Planned[T]):
 
     def __estimate(self, position: Position) -> Estimate:
         plan, history = self._loader_plan().for_lanes(position.lanes is not None), self.__history
-        return plan.schedule(history.saved_rng, history.warn_once).estimate(
-            position, length_of(self)
-        )
+        return plan.schedule(history.saved_rng, history.refuse).estimate(position, length_of(self))
 
     def _loader_plan_with_devices(self) -> Plan:
         return with_devices(build_plan(self, self.__options), self, self.target_device)
@@ -292,6 +289,7 @@ class NamedDataLoader(Planned[T]):
         require_startable(self)
         plan = self._loader_plan_with_devices()
         require_divided(plan)
+        require_safe_threads(plan)
         self.check_worker_number_rationality()
         hooks.installed.before_iter(self, plan, self.__history)
         return LoaderIterator(self, plan, self.__history)

@@ -1,22 +1,23 @@
-"""Warnings from within a dataset. A worker of our loader passes them to the main process, where
-the user's filters are."""
+"""Shows warnings. `docs/warnings.rst` lists them all. None means that a batch may be wrong."""
 
 from __future__ import annotations
 
-import os
+import sys
+import traceback
 import warnings
 from collections.abc import Callable
 
-# By process id, since a process that a worker forks has no way to the main one.
-_senders: dict[int, Callable[[str, str], None]] = {}
+# Takes a key that identifies a warning across batches, and its text.
+Warn = Callable[[str, str], None]
+
+_NOT_THE_USERS = ("namedloader", "torch", "contextlib")
 
 
-def send_notices_to(warn: Callable[[str, str], None]) -> None:
-    _senders[os.getpid()] = warn
-
-
-def notify(text: str, stacklevel: int = 2) -> None:
-    if (send := _senders.get(os.getpid())) is not None:
-        send(text, text)
-    else:
-        warnings.warn(text, stacklevel=stacklevel)
+def warn(text: str) -> None:
+    """Show a warning at the line of the user's that has led to it."""
+    level = 1
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_USERS:
+            break
+        level += 1
+    warnings.warn(text, stacklevel=level)

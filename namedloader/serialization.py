@@ -9,6 +9,7 @@ import pickle
 import secrets
 import shutil
 import struct
+import sys
 import types
 import zipfile
 from collections.abc import Iterator
@@ -131,7 +132,8 @@ def load(f: File, map_location: Any = None, *, weights_only: bool = True, **opti
     """
     start = None if isinstance(f, (str, os.PathLike)) else f.tell()
     try:
-        return torch.load(f, map_location, weights_only=weights_only, **options)
+        with torch.serialization.safe_globals(_torchvision_types() if weights_only else []):
+            return torch.load(f, map_location, weights_only=weights_only, **options)
     except (FileNotFoundError, IsADirectoryError, PermissionError, FormatError):
         raise
     except (
@@ -150,6 +152,17 @@ def load(f: File, map_location: Any = None, *, weights_only: bool = True, **opti
             f"cannot load {name}: it is truncated, corrupt or not a torch file. "
             "Copy or save it again."
         ) from error
+
+
+def _torchvision_types() -> list[Any]:
+    """Return those that are not yet allowed. They hold only data, and MONAI allows its own."""
+    module, allowed = (
+        sys.modules.get("torchvision.tv_tensors"),
+        torch.serialization.get_safe_globals(),
+    )
+    names = ("Image", "Video", "Mask", "BoundingBoxes", "BoundingBoxFormat", "KeyPoints")
+    found = [getattr(module, name) for name in names if hasattr(module, name)]
+    return [cls for cls in found if cls not in allowed]
 
 
 def _is_damaged(f: File, start: int | None, error: Exception) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
@@ -23,6 +22,12 @@ from ..tensor.arrays import Array
 # With jitter, an epoch has as many batches as the worst of a few fixed draws needs.
 _FIXED_SEEDS = range(3)
 _MOST_DRAWS = 32
+_ALIKE_IN_EACH_EPOCH = (
+    data.SequentialSampler,
+    data.RandomSampler,
+    data.SubsetRandomSampler,
+    data.DistributedSampler,
+)
 
 
 class BudgetBatches(data.BatchSampler):
@@ -70,12 +75,11 @@ class BudgetBatches(data.BatchSampler):
 
     def __iter__(self) -> Iterator[list[int]]:
         (indices, bounds), mine, beyond = self._planned(self._indices(self.sampler))
-        length = self._lengths.setdefault(self._ranks(), len(mine))
-        if length != len(mine) and type(self.sampler) not in _PICKING:
-            text = f"this epoch has {len(mine)} batches, not {length}: its samples differ."
-            warnings.warn(text, stacklevel=2)
+        self._lengths[self._ranks()] = len(mine)
         for number in mine:
             yield indices[bounds[number] : bounds[number + 1]].tolist() + beyond.pop(number, [])
+        if type(self.sampler) not in _ALIKE_IN_EACH_EPOCH:
+            self._lengths.clear()  # The next epoch may have other samples.
 
     def _ranks(self) -> int:
         # Without a DistributedSampler, a framework may yet deal the batches out.

@@ -15,7 +15,7 @@ from ..sources.rows import BatchReader, RowReader, is_listed
 from ..sources.samples import Read, Skipped
 from ..state.position import Start, Task
 from .reader import Batching, Reader
-from .size_watch import SizeWatch
+from .size_watch import check_sizes
 
 _MOST_SUBSTITUTES = 100
 
@@ -30,9 +30,6 @@ class IndexedReader(Reader):
     def __init__(self, source: Source, batching: Batching, host: Host) -> None:
         super().__init__(source, batching, host)
         self._calls = Calls(source.concurrent_reads) if source.concurrent_reads else None
-        self._size_watch: SizeWatch | None = None
-        if (sizing := batching.sizing) is not None and (sizes := sizing.sizes) is not None:
-            self._size_watch = SizeWatch(sizing, sizes, host.context.warn)
 
     def restore(self, start: Start) -> None:
         self.close()
@@ -109,8 +106,9 @@ class IndexedReader(Reader):
         return indices if is_sized and len(samples) == len(indices) else None
 
     def check_batch(self, read: Read, batch: object) -> None:
-        if self._size_watch is not None and self.dataset_indices(read) is not None:
-            self._size_watch.after(batch, read.samples, read.indices)
+        sizing = self._batching.sizing
+        if sizing is not None and sizing.counts_elements and self.dataset_indices(read) is not None:
+            check_sizes(sizing, batch, read.samples, read.indices, self._host.context)
 
 
 def spread(length: int) -> range:

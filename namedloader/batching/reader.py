@@ -40,7 +40,7 @@ class Batching:
     kept_key: str | None  # The same key, if the main process must find the field to mark filler.
     max_skipped: int
     fills: bool  # Whether a batch that loses every sample becomes filler.
-    is_seeded: bool
+    must_repeat: bool  # Whether `seed=` has asked for the same batches in every run.
 
     @property
     def functions(self) -> list[Found]:
@@ -126,7 +126,7 @@ class Reader:
         return iter(())
 
     def check_batch(self, read: Read, batch: object) -> None:
-        """Warn of faults that only the collated batch shows."""
+        """Report the bad samples that only the collated batch shows."""
 
     def dataset_indices(self, read: Read) -> Sequence[object] | None:
         """Return what errors call each sample, or None to call it by its position in the batch."""

@@ -1,4 +1,4 @@
-"""Notices that a dataset's samples are larger than a budget's `sizes` say."""
+"""Finds the samples that are larger than a budget's `sizes` say, which are bad samples."""
 
 from __future__ import annotations
 
@@ -8,40 +8,44 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..collate.budget import Sizing, spelled
-from ..collate.context import Warn
+from ..collate.context import CollateContext
 from ..tensor.arrays import Array
 
 
-class SizeWatch:
-    """Looks at the shape of each batch, and at single samples only once a batch is too large."""
+def check_sizes(
+    sizing: Sizing,
+    batch: object,
+    samples: Sequence[object],
+    indices: Sequence[object],
+    context: CollateContext,
+) -> None:
+    assert sizing.sizes is not None
+    given = sizing.sizes.take(np.asarray(indices), axis=0)
+    real = _measured(sizing, given, batch, samples, indices, context)
+    for at in np.flatnonzero((real > given).any(axis=1)).tolist():
+        text = (
+            f"sample {indices[at]} has size {spelled(real[at])} along {sizing.along}, but Budget's "
+            f"sizes= says {spelled(given[at])}. Measure the sizes again, after all that the "
+            "dataset does to a sample."
+        )
+        context.fail_check((), text, at, None)
 
-    def __init__(self, sizing: Sizing, sizes: Array, warn: Warn) -> None:
-        self._sizing, self._sizes, self._warn = sizing, sizes, warn
-        self._is_done = not sizing.counts_elements
 
-    def after(self, batch: object, samples: Sequence[object], indices: Sequence[object]) -> None:
-        if self._is_done:
-            return
-        sizing = self._sizing
-        found, given = sizing.largest_in(batch), self._sizes.take(np.asarray(indices), axis=0)
-        if any(map(operator.gt, found, sizing.extents(given))):
-            # If no sample is to blame, a collate_fn decides the size, and batches tell nothing.
-            self._is_done = True
-            self._name_the_worst(samples, indices, given)
-
-    def _name_the_worst(
-        self, samples: Sequence[object], indices: Sequence[object], given: Array
-    ) -> None:
-        try:
-            real = np.array(list(map(self._sizing.sizes_of, samples, indices)))
-        except Exception:  # Only a collate_fn has given the dimension its name.
-            return
-        excess = (real - given).max(axis=1)
-        at = int(excess.argmax())
-        if excess[at] > 0:
-            self._warn(
-                "stale sizes",
-                f"sample {indices[at]} has size {spelled(real[at])} along {self._sizing.along}, "
-                f"but Budget's sizes= says {spelled(given[at])}, so batches may exceed the budget. "
-                "Measure the sizes again, after all that the dataset does to a sample.",
-            )
+def _measured(
+    sizing: Sizing,
+    given: Array,
+    batch: object,
+    samples: Sequence[object],
+    indices: Sequence[object],
+    context: CollateContext,
+) -> Array:
+    """Our own padding has measured each sample. Otherwise only a batch that is too large is."""
+    extents = context.extents or {}
+    if extents.keys() >= set(sizing.dims):
+        return np.array([extents[dim][0] for dim in sizing.dims]).T
+    if not any(map(operator.gt, sizing.largest_in(batch), sizing.extents(given))):
+        return given
+    try:
+        return np.array(list(map(sizing.sizes_of, samples, indices)))
+    except Exception:  # Only a collate_fn has named the dimension, and so it decides the size.
+        return given

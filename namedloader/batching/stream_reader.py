@@ -129,7 +129,7 @@ class StreamReader(Reader):
                 recorder.note_opening_state()
 
     def _replay(self, recorder: Recorder[Read], position: SourcePosition) -> None:
-        warn, expected = self._host.context.warn, position.digest
+        warn, expected = self._host.warn, position.digest
         if position.taken and position.state is None:
             warn(
                 "replay",

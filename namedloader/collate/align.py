@@ -11,16 +11,17 @@ import torch
 from torch import Tensor
 
 from .._torch_private import subclasses_disabled
-from ..tensor.arrays import from_array, holds_numbers, is_data_array
-from ..tensor.carriers import named
-from ..tensor.containers import Path
+from ..tensor.arrays import from_array, holds_numbers, is_data_array, unmasked
+from ..tensor.carriers import named, own_names
+from ..tensor.containers import Path, leaves
 from ..tensor.named_tensor import NamedTensor
 from ..tensor.names import Names, NamingError, blank, firm, removed, shown, validated, visible
 from ..tensor.parts import (
     TensorMetadata,
+    can_be_named,
     is_foreign,
     is_tv_tensor,
-    loses_metadata_if_named,
+    library_class,
     metadata_of,
     plain_data,
 )
@@ -33,6 +34,7 @@ from .context import (
     mixed_types,
     problem,
 )
+from .library_types import is_meta_tensor, keep_type
 from .numbers import array_of_list
 from .specs import Specs
 
@@ -47,7 +49,12 @@ class Alignment:
     """:ivar is_as_given: whether no sample had to be turned or reshaped."""
 
     def __init__(
-        self, values: Sequence[object], path: Path, specs: Specs, context: CollateContext
+        self,
+        values: Sequence[object],
+        path: Path,
+        specs: Specs,
+        context: CollateContext,
+        is_batched: bool = True,
     ) -> None:
         self._path, self._specs, self._context = path, specs, context
         tensors = self._tensors = self._as_tensors(values)
@@ -61,22 +68,33 @@ class Alignment:
         self._model = 0 if not specs.free else filled[0] if filled else widest
         self.is_as_given = True
 
-        carriers = [metadata.cls for metadata in found if metadata.names is not None]
+        carriers = [_carrier(metadata) for metadata in found if metadata.names is not None]
         wanted, batch_at = self._wanted()
-        names = None
+        names, libraries = None, list(map(library_class, tensors))
+        library = libraries[0] if len(set(libraries)) == 1 and can_be_named(tensors[0]) else None
+        held = [metadata.attributes or {} for metadata in found]
         if wanted is not None or carriers:
-            self._require_namable()
+            self._require_namable(libraries)
             names = self._aligned(wanted)
+        elif library is not None and (is_tv_tensor(tensors[0]) or is_meta_tensor(tensors[0])):
+            # Their own stacking does nothing to the data, so it can go straight to shared memory.
+            tensors[:] = [tensor.as_subclass(Tensor) for tensor in tensors]
         cls = Tensor if names is None else carriers[0] if carriers else NamedTensor
         ndim = len(self._shapes[0] if names is None else names)
-        self.column = Column(
-            Naming.of(path, specs, TensorMetadata(cls, names), ndim, batch_at), context, tensors
-        )
-        self.column.is_foreign = names is None and any(map(is_foreign, tensors))
-        self.column.is_class_mask = is_tv_tensor(values[self._model], "Mask")
-        held = [metadata.attributes or {} for metadata in found]
+        naming = Naming.of(path, specs, TensorMetadata(cls, names), ndim, batch_at)
+        column = self.column = Column(naming, context, tensors)
+        column.is_foreign, column.library = any(map(is_foreign, tensors)), library
+        column.is_class_mask = is_tv_tensor(values[self._model], "Mask")
         keys = dict.fromkeys(key for attributes in held for key in attributes)
-        self.column.attributes = {key: [each.get(key) for each in held] for key in keys}
+        column.attributes = {key: [each.get(key) for each in held] for key in keys}
+        if library is not None and not column.is_foreign and is_batched:
+            keep_type(column, library, held, ndim)
+            if column.has_own_metadata and (batch_at or not self.is_as_given):
+                raise column.error(
+                    f"names= would move the dimensions of a {library.__name__}, which its metadata "
+                    "describes where they are. Reorder them with that library's transforms, and "
+                    "leave the batch dimension first."
+                )
 
     # ---- to tensors ----
 
@@ -103,7 +121,7 @@ class Alignment:
             kinds = (NamingError, TypeError)
             kind: type[Exception] = next((k for k in kinds if isinstance(error, k)), CollateError)
             text = f"in {context.sample(position)}, {error}"
-            if kind is not NamingError:
+            if kind is not NamingError and not isinstance(value, np.ma.MaskedArray):
                 text += f" Return numbers, or pass {as_list_hint(self._path)}."
             raise context.error(self._path, text, position, kind) from None
         try:
@@ -119,13 +137,7 @@ class Alignment:
         if not isinstance(value, np.ndarray):
             # Torch warns about a read-only array, which a batch that is a copy need not fear.
             return named(value if value.values.flags.writeable else value.copy())
-        if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-            field = describe_field(self._path)
-            self._context.warn(
-                f"mask of {field}",
-                f"{field} is a masked array. A tensor has no mask, so the values under it become "
-                "data. Return array.filled(value), and the mask as another field.",
-            )
+        value = unmasked(value)
         return from_array(value if value.flags.writeable else np.array(value))
 
     # ---- names ----
@@ -149,30 +161,21 @@ class Alignment:
         if specs.batch_dim is not None and specs.batch_dim in names:
             batch_at = names.index(specs.batch_dim)
             names = removed(names, [batch_at])
-        if specs.names is None:  # `...` passes over what it does not fit.
-            if _order(firm(self._own[self._model]), names) is None:
-                return None, None
-            if (foreign := next(filter(loses_metadata_if_named, self._tensors), None)) is not None:
-                field = describe_field(self._path)
-                self._context.warn(
-                    f"unnamed {field}",
-                    f"{field} is left unnamed by the '...' in names=, since a "
-                    f"{type(foreign).__name__} would lose its own metadata. So pad= and concat= "
-                    "pass it over. Convert it with .as_subclass(torch.Tensor) to have it named, "
-                    "or give the field None in names=.",
-                )
-                return None, None
+        if specs.names is None and _order(firm(self._own[self._model]), names) is None:
+            return None, None  # `...` passes over what it does not fit.
         return names, batch_at
 
-    def _require_namable(self) -> None:
-        for i, tensor in enumerate(self._tensors):
-            if loses_metadata_if_named(tensor):
+    def _require_namable(self, libraries: list[type[Tensor] | None]) -> None:
+        context, tensors = self._context, self._tensors
+        for i, tensor in enumerate(tensors):
+            if not can_be_named(tensor):
                 text = (
-                    f"{self._context.sample(i)} is a {type(tensor).__name__}, whose own metadata "
-                    "would be lost if it were named. Leave the field unnamed, convert it with "
-                    f".as_subclass(torch.Tensor), or pass {as_list_hint(self._path)}."
+                    f"{context.sample(i)} is a {type(tensor).__name__}, which only wraps other "
+                    "tensors and cannot be named. Give the field None in names=."
                 )
-                raise self._context.error(self._path, text, i)
+                raise context.error(self._path, text, i)
+            if libraries[i] is not libraries[0]:
+                raise mixed_types(self._path, context, tensors, i, CollateError)
 
     def _aligned(self, wanted: Names | None) -> Names:
         """Turn each tensor to the order of the names, and return those."""
@@ -203,7 +206,7 @@ class Alignment:
             offers = {own[i][order[place]] for i, order in orders.items()} - {None}
             if len(offers) == 1 and shown(*offers) not in (None, batch_dim, *visible(names)):
                 names = _completed(names, [*blank(place), *offers, *blank(ndim - place - 1)])
-        self._warn_of_transpositions(orders, names)
+        self._require_unambiguous(orders, names)
         self._turn(orders, shapeless, visible(names))
         return names
 
@@ -211,7 +214,7 @@ class Alignment:
         tensors = self._tensors
         with subclasses_disabled():
             for i, tensor in enumerate(tensors):
-                if not isinstance(tensor, NamedTensor):
+                if not isinstance(tensor, NamedTensor) or tensor._library is not None:
                     data = plain_data(tensor)
                     tensors[i] = data.as_subclass(Tensor) if is_foreign(data) else data
                 if i in orders and orders[i] != tuple(range(len(names))):
@@ -221,21 +224,30 @@ class Alignment:
             for i in shapeless:
                 tensors[i], self.is_as_given = Tensor.reshape(tensors[i], empty), False
 
-    def _warn_of_transpositions(self, orders: dict[int, Order], names: Names) -> None:
-        """A plain mask that was transposed with its image is not turned back with it."""
-        examples = {order: i for i, order in orders.items()}
-        for (order, i), (other, _) in itertools.permutations(examples.items(), 2):
-            for a, b in itertools.combinations(range(len(names)), 2):
-                is_swapped = (order[a] < order[b]) != (other[a] < other[b])
-                if is_swapped and self._shapes[i][order[a]] == self._shapes[i][order[b]] > 1:
-                    field = describe_field(self._path)
-                    return self._context.warn(
-                        f"transposed {field}",
-                        f"{field}: only some samples have {shown(names[a])!r} and "
-                        f"{shown(names[b])!r} swapped, and they are swapped back. If that was an "
-                        "augmentation, it is undone here but not in unnamed fields. Call rename() "
-                        "after transposing, to put the names back in their places.",
-                    )
+    def _require_unambiguous(self, orders: dict[int, Order], names: Names) -> None:
+        """A plain mask that was transposed with its image would not be turned back with it."""
+        context = self._context
+        for i, order in orders.items():
+            pairs = itertools.combinations(range(len(names)), 2)
+            swapped = [(a, b) for a, b in pairs if order[a] > order[b]]
+            for path, other in leaves(context.whole_sample(i)) if swapped else ():
+                if path == self._path or not isinstance(other, (Tensor, np.ndarray)):
+                    continue
+                if isinstance(other, Tensor) and any(firm(own_names(other))):
+                    continue
+                for a, b in swapped:
+                    first, second = self._shapes[i][order[b]], self._shapes[i][order[a]]
+                    if min(first, second) > 1 and _has_in_order(other.shape, first, second):
+                        raise context.error(
+                            self._path,
+                            f"{context.sample(i)} has {shown(names[b])!r} before "
+                            f"{shown(names[a])!r}, and they would be swapped. Its "
+                            f"{describe_field(path)} has the same sizes but no names, so it would "
+                            "stay as it is. Name that field with named() too. If the transposition "
+                            "is an augmentation, call rename() after it, to put the names back in "
+                            "their places.",
+                            i,
+                        )
 
     def _mismatch(self, position: int, first: int, wanted: Names | None) -> Exception:
         sample, own = self._context.sample(position), visible(self._own[position])
@@ -256,6 +268,17 @@ class Alignment:
                 "dimensions or reorder named ones; to change a name, use rename() in the dataset."
             )
         return self._context.error(self._path, text, position)
+
+
+def _carrier(metadata: TensorMetadata) -> type[Tensor]:
+    """Return the class that carries a sample's names, apart from any other library's."""
+    if not issubclass(metadata.cls, NamedTensor):
+        return Tensor
+    return NamedTensor if metadata.cls._library else metadata.cls
+
+
+def _has_in_order(shape: Sequence[int], first: int, second: int) -> bool:
+    return first in shape and second in shape[shape.index(first) + 1 :]
 
 
 def _is_empty_list(value: object) -> bool:

@@ -7,6 +7,7 @@ a column as it is, and any other is aligned first. From the column on, there is 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from ..tensor.names import NamingError
 from ..tensor.parts import has_only_names, have_same_attributes, metadata_of, plain_data
 from . import checks
 from .align import Alignment
-from .column import Column, Naming, Rows
+from .column import Column, Naming, Rows, require_earlier_order
 from .context import CollateContext, CollateError
 from .numbers import is_one_type, rows_of_lists
 from .specs import Specs
@@ -50,6 +51,8 @@ class Arrays:
         key = first._names if type(first) is NamedTensor else _key_of_plain(first)
         naming = self._namings.get(key) or self._naming(key, first, context)
         if naming is not None:
+            if naming.is_in_own_order:
+                require_earlier_order(naming, context)
             if type(values) is Stacked:
                 return self.completed(_of_stacked(values, naming, context), waiting)
             if type(values) is Alike or _have_only_the_same_names(values):
@@ -92,7 +95,10 @@ class Arrays:
     def from_anything(
         self, values: Sequence[Any], context: CollateContext, waiting: list[Column] | None
     ) -> object:
-        return self.completed(self.aligned(values, context), waiting)
+        column = self.aligned(values, context)
+        if column.naming.is_in_own_order:
+            require_earlier_order(column.naming, context)
+        return self.completed(column, waiting)
 
     def aligned(self, values: Sequence[Any], context: CollateContext) -> Column:
         return Alignment(list(values), self._path, self._specs, context).column
@@ -122,7 +128,9 @@ class Arrays:
             return None
         if key not in self._namings:
             try:
-                alignment = Alignment([sample], self._path, self._specs, context)
+                alignment = Alignment(
+                    [sample], self._path, self._specs, replace(context, samples=None)
+                )
             except (CollateError, NamingError, TypeError):  # Aligning the batch raises it.
                 return None
             remember(self._namings, key, alignment.column.naming if alignment.is_as_given else None)

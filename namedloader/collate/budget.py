@@ -213,7 +213,7 @@ class Sizing:
         return groups, failures | refusals
 
     def sizes_of(self, sample: object, index: object) -> list[int]:
-        context = CollateContext(Destination.OUR_LOADER, lambda key, text: None, indices=[index])
+        context = CollateContext(Destination.OUR_LOADER, indices=[index])
         sizes = self.largest_in(Conversion(context, keeps_types=False).of(sample, (), self._specs))
         if -1 in sizes:
             raise CollateError(

@@ -13,7 +13,7 @@ import torch
 
 from ..tensor.containers import Kind, Path, keys_of, kind_of
 from ..tensor.parts import has_only_names, have_same_attributes
-from .context import CollateContext, as_list_hint, describe_field, mixed_types
+from .context import CollateContext, as_list_hint, mixed_types
 from .table import OWN_TYPES, Alike, Table
 
 
@@ -48,11 +48,12 @@ def columns_of(
             if keys:
                 rows = map(getter(*keys), values)
                 cells = functools.reduce(iconcat, rows, cells) if width > 1 else list(rows)
-            if kind is Kind.MAPPING and sum(map(len, values)) > width * len(values):
-                _warn_of_extra_keys(values, path, context)
+            has_more = kind is Kind.MAPPING and sum(map(len, values)) > width * len(values)
         except (LookupError, TypeError, AttributeError):
             _explain_keys(values, kind, keys, path, context)
             raise
+        if has_more:
+            _refuse_extra_keys(values, path, context, keys)
     alike = _alike_fields(cells, width)
     return [Alike(cells[i::width]) if alike[i] else cells[i::width] for i in range(width)]
 
@@ -101,14 +102,13 @@ def _explain_keys(
                 raise context.error(path, text, i, error) from None
 
 
-def _warn_of_extra_keys(values: Sequence[Any], path: Path, context: CollateContext) -> None:
-    holders = {key: i for i, value in enumerate(values) for key in value if key not in values[0]}
-    for key, i in holders.items():
-        name = describe_field((*path, key))
-        # Python shows a warning once for each text, so a position in the batch stays out of it.
-        holder = "a later sample" if context.indices is None else context.sample(i)
-        context.warn(
-            name,
-            f"{name} is dropped: {holder} has it, but the first sample of its batch does not. "
-            f"Give every sample the same keys, or pass {as_list_hint((*path, key))}.",
-        )
+def _refuse_extra_keys(
+    values: Sequence[Any], path: Path, context: CollateContext, keys: list[Any]
+) -> None:
+    for i, value in enumerate(values):
+        for key in (key for key in value if key not in keys):
+            text = (
+                f"{context.sample(i)} has the key {key!r}, which {context.sample(0)} lacks. Give "
+                f"every sample the same keys, or pass {as_list_hint((*path, key))}."
+            )
+            raise context.error(path, text, i, KeyError)

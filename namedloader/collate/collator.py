@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -30,7 +29,7 @@ DEFAULTS = {
     "as_list": None,
 }
 CollateFunction = Callable[[Any], Any]
-_PLANNED = ("_specs", "layout", "_plan", "_registry", "_warned")
+_PLANNED = ("_specs", "layout", "_plan", "_registry")
 
 
 class NamedCollate:
@@ -79,14 +78,15 @@ class NamedCollate:
         )
         self._plan = Field((), self._specs)
         self._registry = dict(_torch_private.collate_functions)
-        self._warned: set[str] = set()
 
     def __getstate__(self) -> dict[str, object]:
         return {key: value for key, value in vars(self).items() if key not in _PLANNED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Release 0.1.0 also stored what it had derived from the options.
-        vars(self).update({k: v for k, v in state.items() if k not in ("_layout", "_batch_dim")})
+        vars(self).update(
+            {k: v for k, v in state.items() if k not in ("_layout", "_batch_dim", "_warned")}
+        )
         self._configure(DEFAULTS | state["_options"])
 
     def __repr__(self) -> str:
@@ -96,21 +96,11 @@ class NamedCollate:
     def __call__(self, samples: Any) -> Any:
         if _torch_private.in_stock_worker():
             # Allocate in shared memory, so that torch need not copy again.
-            context = CollateContext(
-                Destination.STOCK_WORKER, self._warn, _torch_private.shared_empty
-            )
+            context = CollateContext(Destination.STOCK_WORKER, _torch_private.shared_empty)
         else:
             in_ours = get_worker_info() is not None
-            context = CollateContext(
-                Destination.OUR_WORKER if in_ours else Destination.CALLER, self._warn
-            )
+            context = CollateContext(Destination.OUR_WORKER if in_ours else Destination.CALLER)
         return collate_for_loader(self, samples, context)
-
-    def _warn(self, key: str, text: str) -> None:
-        # The plain function serves every caller, each of whom should hear of it.
-        if key not in self._warned or self is _PLAIN:
-            self._warned.add(key)
-            warnings.warn(text, stacklevel=2)
 
     def _collate(self, samples: Sequence[object], context: CollateContext) -> object:
         if isinstance(samples, (list, tuple)) and not samples:
@@ -130,6 +120,7 @@ class NamedConvert(NamedCollate):
     """Stands in for NamedCollate when the loader does no batching."""
 
     def _collate(self, samples: object, context: CollateContext) -> object:
+        context.samples = [samples]
         return Conversion(context, keeps_types=False).of(
             samples, (), self._specs._replace(batch_dim=None)
         )
@@ -166,7 +157,11 @@ def collator_behind(collate_fn: object) -> NamedCollate | None:
 
 def collate_for_loader(collator: NamedCollate, samples: Any, context: CollateContext) -> object:
     context.has_real_memory = not _torch_private.is_intercepted()
-    return collator._collate(samples, context)
+    context.samples, context.extents = samples, None
+    try:
+        return collator._collate(samples, context)
+    finally:
+        context.samples = context.labels = None
 
 
 def specs_of(collator: NamedCollate) -> Specs:

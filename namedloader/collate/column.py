@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from ..tensor.arrays import Array
+from ..tensor.base import HasNames
 from ..tensor.containers import Path
 from ..tensor.names import Names, inserted, visible
 from ..tensor.parts import TensorMetadata, with_metadata
 from ..tensor.pickling import portable
-from .context import CollateContext
+from ..tensor.subclasses import named_class
+from .context import CollateContext, describe_field
+from .orders import Order
 from .specs import Specs
 
 
@@ -27,6 +30,7 @@ class Naming(NamedTuple):
     batch: TensorMetadata
     batch_at: int | None  # Set if names= places the batch dimension.
     is_ragged: bool  # Whether it has a dimension that is padded or joined.
+    is_in_own_order: bool  # Whether the samples, and not names=, decide the order of its names.
 
     @classmethod
     def of(
@@ -36,7 +40,21 @@ class Naming(NamedTuple):
         if sample.names is not None:
             batch = sample._replace(names=inserted(sample.names, batch_at or 0, specs.batch_dim))
         shown = names if sample.names is None else visible(sample.names)
-        return cls(path, specs, shown, sample, batch, batch_at, not specs.free.isdisjoint(shown))
+        is_in_own_order = specs.names is None and sum(map(bool, shown)) > 1
+        is_ragged = not specs.free.isdisjoint(shown)
+        return cls(path, specs, shown, sample, batch, batch_at, is_ragged, is_in_own_order)
+
+
+def require_earlier_order(naming: Naming, context: CollateContext) -> None:
+    orders, path, names = context.orders, naming.path, naming.names
+    if orders is not None and orders.noted.get(path) != names:
+        field, given = describe_field(path), tuple(filter(None, names))
+        advice = f"Choose one order with the loader's names=, such as {names} for this field."
+        subject, described = f"{field} with {sorted(given)}", f"has the dimensions {names}"
+        order = Order(subject, str(given), described, advice, field, context.sample(0))
+        if (conflict := orders.conflict(order)) is not None:
+            raise context.error(path, conflict, 0)
+        orders.noted[path] = names
 
 
 class Rows(NamedTuple):
@@ -57,7 +75,10 @@ class Column:
     stacked: Tensor | None = None  # Plain, and held by nobody else.
     rows: Rows | None = None
     attributes: dict[str, object] | None = None  # Each a list, with an entry for each sample.
-    is_foreign = False
+    is_foreign = False  # Its samples are stacked by another library's `__torch_function__`.
+    library: type[Tensor] | None = None  # The batch gets this type, which all its samples had.
+    has_own_metadata = False  # Its type has an entry for each sample along the first dimension.
+    canvas: object = None  # The size of the images in which its boxes or points lie.
     is_class_mask = False  # Its samples were torchvision's Masks.
     result: Tensor
 
@@ -85,6 +106,9 @@ class Column:
     def finish(self, batch: Tensor, metadata: TensorMetadata) -> Tensor:
         if self.attributes:
             metadata = metadata._replace(attributes=self.attributes)
+        if (library := self.library) is not None:
+            cls = named_class(library) if issubclass(metadata.cls, HasNames) else library
+            return with_metadata(batch, metadata._replace(cls=cls))
         return finished(batch, metadata, self.context)
 
 

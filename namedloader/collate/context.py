@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -15,10 +15,9 @@ from .._torch_private import Unintercepted
 from ..limits import LARGE_BYTES
 from ..tensor.arrays import ADDRESS_SPACE, TORCH_DTYPES, Array
 from ..tensor.containers import Attribute, Path, format_path
+from .orders import Orders
 
 Allocator = Callable[[tuple[int, ...], torch.dtype, int], Tensor]
-# Takes a key that identifies the warning across batches, and its text.
-Warn = Callable[[str, str], None]
 
 CPU = torch.device("cpu")
 
@@ -46,13 +45,18 @@ class Destination(Enum):
 @dataclass(slots=True)
 class CollateContext:
     destination: Destination
-    warn: Warn
     allocate: Allocator | None = None
     indices: Sequence[object] | None = None
     offset: int = 0  # The position in the batch of the first of the values at hand.
     has_real_memory: bool = True  # Unless a mode or a transform is active.
     # Where samples may be skipped, all that fail a Check are listed here, by position.
     failed_checks: dict[int, Exception] | None = None
+    samples: Sequence[object] | None = None  # Of the whole batch, while it is collated.
+    # By a sample's position and a dimension: the labels that its fields have had so far.
+    labels: dict[tuple[int, Hashable], list[object]] | None = None
+    # By each dimension that is padded or joined: every sample's size in each field that has it.
+    extents: dict[str, list[Sequence[int]]] | None = None
+    orders: Orders | None = None  # In our loader, those of the earlier batches.
 
     @property
     def leaves_process(self) -> bool:
@@ -66,6 +70,9 @@ class CollateContext:
     def index(self, position: int) -> object:
         position += self.offset
         return position if self.indices is None else self.indices[position]
+
+    def whole_sample(self, position: int) -> object:
+        return None if self.samples is None else self.samples[position + self.offset]
 
     def sample(self, position: int) -> str:
         index = self.index(position)

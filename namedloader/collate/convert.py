@@ -10,11 +10,12 @@ from torch import Tensor
 from ..tensor.arrays import from_array, holds_numbers, is_data_array, is_xarray_dataset
 from ..tensor.carriers import named
 from ..tensor.containers import Kind, Path, items_of, kind_of, rebuilt
-from ..tensor.parts import TensorMetadata, is_tv_tensor, metadata_of, plain_data, type_is_lost
+from ..tensor.parts import TensorMetadata, metadata_of, plain_data
 from . import checks
 from .align import Alignment, is_array
 from .column import finished
-from .context import CollateContext, describe_field
+from .context import CollateContext
+from .coordinates import in_one_order
 from .numbers import alone, list_rank
 from .specs import Specs, for_children, require_none, require_somewhere
 
@@ -58,6 +59,8 @@ class Conversion:
         is_numbers = isinstance(value, Tensor) or (
             (is_array(value) or isinstance(value, np.generic)) and holds_numbers(value)
         )
+        if is_numbers and type(value) is not Tensor and is_data_array(value):
+            (value,) = in_one_order([value], path, self._context)
         if has_specs and (is_numbers or isinstance(value, (int, float))):
             return self._array(value, path, specs)
         if may_name_a_list(specs) and is_array_as_list(value, specs):
@@ -85,24 +88,18 @@ class Conversion:
     def _array(self, value: Any, path: Path, specs: Specs) -> object:
         is_number = isinstance(value, (int, float, np.generic))
         given = alone(value) if is_number else value
-        column = Alignment([given], path, specs, self._context).column
+        column = Alignment([given], path, specs, self._context, is_batched=False).column
         if specs.check is not None:
             checks.apply(specs.check, column)
         metadata = column.naming.sample
         if metadata.names is None or (specs.names is None and specs.other_names is None):
             is_kept = self._keeps_types or isinstance(value, (int, float))
             return value if is_kept and not isinstance(value, np.float64) else self._as_it_is(value)
-        if is_tv_tensor(value):  # Stacking would have dropped the type in any case.
-            field = describe_field(path)
-            self._context.warn(
-                f"type of {field}",
-                f"{field}: {type_is_lost(value)} If a transform follows, give the field None in "
-                "names=. Otherwise return x.as_subclass(torch.Tensor) from the dataset.",
-            )
         lists: dict[str, Any] = column.attributes or {}
         own = {key: each[0] for key, each in lists.items()}
         view = plain_data(column.tensors[0]).as_subclass(Tensor)
-        return finished(view, metadata._replace(attributes=own or None), self._context)
+        column.attributes = own
+        return column.finish(view, metadata)
 
     def _as_it_is(self, value: Any) -> object:
         if self._keeps_types:

@@ -37,17 +37,15 @@ class Extents(NamedTuple):
             )
             error.field = path
             raise error
-
-    def doubt(self, dim: str, size: int, path: Path) -> str | None:
-        """Without the padded size, only the share that would be cut off tells of upsampling."""
-        longest = max(map(len, self.places), default=0)
-        if self.padded_size is not None or not 0 < 2 * longest <= size:
-            return None
-        return (
-            f"{format_path('batch', path)} has size {size} along {dim!r}, but the longest of "
-            f"{dim}= is {longest}. If the dimension was upsampled, data is lost: scale the "
-            "lengths too. If all the rest is padding, pass a mask, or Pad's lengths as they came."
-        )
+        # Without the padded size, only the share that would be cut off tells of upsampling.
+        if padded is None and 0 < 2 * (longest := max(map(len, self.places), default=0)) <= size:
+            error = CollateError(
+                f"{format_path('batch', path)} has size {size} along {dim!r}, but the longest of "
+                f"{dim}= is {longest}. If the dimension was upsampled, scale the lengths too. If "
+                "all the rest is padding, pass a mask, or Pad's lengths as they came."
+            )
+            error.field = path
+            raise error
 
 
 def extents_of(

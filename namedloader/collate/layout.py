@@ -15,7 +15,7 @@ from ..limits import memory_limit
 from ..tensor.containers import Path, format_path
 from . import extras
 from .column import Column
-from .context import CollateContext, CollateError, describe_field
+from .context import CollateContext, CollateError, as_list_hint, describe_field
 from .options import Concat, Pad, size_rules
 from .ragged import Padding, Placement, Ragged
 from .stack import stack
@@ -69,11 +69,14 @@ class Layout:
                     extras.shift(concat, _agreed(concat.dim, extents[concat.dim]), columns)
                     for ragged in uneven:
                         ragged.measure()
-            sizes = {dim: self._common_size(dim, extents[dim], context) for dim in self.rules}
+            sizes = {dim: self._common_size(dim, extents[dim], columns) for dim in self.rules}
             plans = [
                 r.placed(self._paddings(r.column, sizes), self._joined_at(r.column)) for r in uneven
             ]
             self._require_room(plans, sizes)
+            context.extents = {
+                dim: [each.sizes for each in found] for dim, found in extents.items()
+            }
             made = self._extras(extents, sizes)
             for plan in plans:
                 plan.ragged.column.result = plan.ragged.write(plan)
@@ -86,8 +89,8 @@ class Layout:
         _, step, size = self.rules[dim]
         return size if size is not None else -(-longest // step) * step if step else longest
 
-    def _common_size(self, dim: str, extents: list[Extent], context: CollateContext) -> int:
-        pad = self.pads[self.rules[dim].number]
+    def _common_size(self, dim: str, extents: list[Extent], columns: list[Column]) -> int:
+        context, pad = extents[0].column.context, self.pads[self.rules[dim].number]
         longest = max([max(extent.sizes) for extent in extents])
         size = self.padded_size(dim, longest)
         if longest > size and not pad.truncate:
@@ -98,13 +101,13 @@ class Layout:
                 f"Pad's to={size}. Raise to=, or pass truncate=True.",
                 position,
             )
+        number = self.rules[dim].number
         for extent in extents:
-            if extent.column.is_class_mask and min(extent.sizes) < size:
-                _warn_of_class_zero(pad, self.rules[dim].number, extent.ragged, context)
+            if extent.column.library is not None and set(extent.sizes) != {size}:
+                _require_true_metadata(pad, number, extent, columns)
         if len(extents) > 1:
-            _warn_of_filled_masks(pad, extents, context)
-            if pad.lengths is None and pad.mask is None and (found := _difference(dim, extents)):
-                context.warn(f"sizes of {dim}", str(found))
+            _require_unfilled_masks(pad, extents)
+            _agreed(dim, extents)
         for extent in extents if longest > size else ():
             extent.ragged.cut(extent.dim, size, pad.side == "left")
         return size
@@ -125,6 +128,11 @@ class Layout:
             raise column.error(
                 f"its names {names} include more than one of concat={self.joined}. "
                 "A field can be joined along one dimension only; pad the others."
+            )
+        if places and column.has_own_metadata:
+            raise column.error(
+                "its type has metadata for each sample of a batch, so the samples cannot be joined "
+                f"along {names[places[0]]!r}. Return x.as_subclass(torch.Tensor), or use pad=."
             )
         if places and column.naming.batch_at is not None:
             raise column.error(
@@ -169,26 +177,20 @@ def _no_such_dimension(name: str, option: str, columns: list[Column]) -> Collate
     )
 
 
-def _difference(dim: str, extents: list[Extent]) -> Exception | None:
-    """What to say if two fields of one sample differ in a size that has one name."""
+def _agreed(dim: str, extents: list[Extent]) -> Sequence[int]:
+    """Return each sample's size, in which all of its fields must agree."""
     first = extents[0]
     expected = list(first.sizes)
     for other in extents[1:]:
         if list(other.sizes) != expected:
             i = next(i for i, size in enumerate(other.sizes) if size != expected[i])
-            return other.column.error(
+            raise other.column.error(
                 f"dimension {dim!r} has size {other.sizes[i]} in {other.column.context.sample(i)}, "
                 f"but {expected[i]} in {describe_field(first.column.naming.path)} of that sample. "
                 "Make them equal, or give the dimensions different names.",
                 i,
             )
-    return None
-
-
-def _agreed(dim: str, extents: list[Extent]) -> Sequence[int]:
-    if (difference := _difference(dim, extents)) is not None:
-        raise difference
-    return extents[0].sizes
+    return first.sizes
 
 
 def _mirrored(path: Path, value: object) -> object:
@@ -197,40 +199,46 @@ def _mirrored(path: Path, value: object) -> object:
     return value
 
 
-def _warn_of_class_zero(pad: Pad, number: int, ragged: Ragged, context: CollateContext) -> None:
-    naming = ragged.column.naming
-    is_chosen = pad.has_value and naming.specs.fills[number] is not None
-    if not is_chosen and ragged.dtype is not torch.bool:
-        field = describe_field(naming.path)
-        context.warn(
-            f"class 0 in {field}",
-            f"{field} is a Mask, and is padded with 0, which a loss takes for a real class. Give "
-            f"Pad the loss's ignore_index, as in value={_mirrored(naming.path, 255)!r}, or "
-            f"value={_mirrored(naming.path, 0)!r} if you mean that class.",
+def _require_true_metadata(pad: Pad, number: int, extent: Extent, columns: list[Column]) -> None:
+    """The extent's field has another library's type, and is about to be padded or cut."""
+    column, path = extent.column, extent.column.naming.path
+    is_chosen = pad.has_value and column.naming.specs.fills[number] is not None
+    if column.is_class_mask and not is_chosen and extent.ragged.dtype is not torch.bool:
+        raise column.error(
+            "it is a Mask, and a loss would take padding of 0 for a real class. Give Pad the "
+            f"loss's ignore_index, as in value={_mirrored(path, 255)!r}, or "
+            f"value={_mirrored(path, 0)!r} if you mean that class."
         )
+    if column.has_own_metadata and pad.side == "left":
+        raise column.error(
+            "padding on the left would move its data away from where its metadata places it. Pad "
+            "on the right, or with that library's own transforms."
+        )
+    is_picture = column.canvas is None and extent.dim >= len(column.naming.names) - 2
+    for boxes in columns if is_picture else ():
+        if boxes.canvas == tuple(sizes[0] for sizes in extent.ragged.sizes[-2:]):
+            raise boxes.error(
+                f"its canvas_size {boxes.canvas} would no longer be the size of "
+                f"{describe_field(path)}, which is padded. Pad the samples with torchvision's "
+                f"transforms instead, or pass {as_list_hint(boxes.naming.path)}."
+            )
 
 
-def _warn_of_filled_masks(pad: Pad, extents: list[Extent], context: CollateContext) -> None:
-    """One number for every field also fills an attention mask, which then hides nothing."""
+def _require_unfilled_masks(pad: Pad, extents: list[Extent]) -> None:
+    """One number for every field would also fill an attention mask, which then hides nothing."""
     if not isinstance(pad.value, numbers.Number) or not pad.value:
         return
-    masks = [e.column.naming.path for e in extents if _is_like_a_mask(e.ragged)]
-    others = [e.column.naming.path for e in extents if e.column.naming.path not in masks]
+    masks = [extent.column for extent in extents if _is_like_a_mask(extent.ragged)]
+    others = [extent.column for extent in extents if extent.column not in masks]
     if masks and others:
-        spec = _mirrored(others[0], pad.value)
-        filled, meant = (", ".join(format_path("", p) for p in each) for each in (masks, others))
-        context.warn(
-            f"value of {pad.dims}",
-            f"Pad's value={pad.value!r} fills not only {meant} but also {filled}, which looks like "
-            f"a mask and should be padded with 0. Give a value for each key: value={spec!r}.",
+        raise masks[0].error(
+            f"it looks like a mask, and Pad's value={pad.value!r} would fill it as well as "
+            f"{describe_field(others[0].naming.path)}. Give a value for each key, as in "
+            f"value={_mirrored(others[0].naming.path, pad.value)!r}. The other fields then get 0."
         )
 
 
 def _is_like_a_mask(ragged: Ragged) -> bool:
     column = ragged.column
-    if ragged.dtype is torch.bool or "mask" in format_path("", column.naming.path).lower():
-        return True
-    if ragged.dtype.is_floating_point or ragged.dtype.is_complex:
-        return False
-    first = column.tensors[0] if column.rows is None else column.rows.array
-    return {0, 1}.issuperset(values := first.reshape(-1)[:256].tolist()) and 1 in values
+    is_called_so = "mask" in format_path("", column.naming.path).lower()
+    return not column.is_class_mask and (ragged.dtype is torch.bool or is_called_so)

@@ -44,6 +44,13 @@ def stacked_numbers(
             return batch
     if isinstance(first, np.generic) and first.dtype in TORCH_DTYPES and is_one_type(values):
         return context.tensor_of(np.array(values))
+    if masked := [at for at, value in enumerate(values) if value is np.ma.masked]:
+        if not isinstance(first, (float, np.floating)):
+            text = (
+                f"{context.sample(masked[0])} is masked, and an integer has no NaN. Return floats."
+            )
+            raise context.error(path, text, masked[0])
+        values = [type(first)("nan") if value is np.ma.masked else value for value in values]
     try:
         return stock(values)
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:

@@ -120,7 +120,7 @@ class PackCollate(NamedCollate):
 
     def packed_columns(self, sample: object, index: object) -> list[Column]:
         """One sample's fields that have the packed dimension."""
-        context = CollateContext(Destination.OUR_LOADER, lambda key, text: None, indices=[index])
+        context = CollateContext(Destination.OUR_LOADER, indices=[index])
         columns, dim = list[Column](), self.pack.dim
         self._plan_of_one.collate([sample], context, columns)
         if packed := [column for column in columns if dim in column.naming.names]:

@@ -30,7 +30,6 @@ from ..tensor.containers import (
     rebuilt,
     undeclared_attributes,
 )
-from ..tensor.parts import is_foreign, loses_metadata_if_named
 from . import checks
 from .align import is_array
 from .arrays import Arrays
@@ -38,7 +37,8 @@ from .cells import columns_of
 from .column import Column
 from .context import CollateContext, as_list_hint, describe_field, describe_type, mixed_types
 from .convert import Conversion, is_array_as_list, may_name_a_list
-from .coordinates import LabelOrders
+from .coordinates import in_one_order
+from .library_types import is_meta_tensor
 from .numbers import alone, is_one_type, stacked_numbers
 from .specs import Specs, for_children, require_none, require_somewhere
 from .table import OWN_TYPES, Stacked
@@ -88,7 +88,6 @@ class Field:
         self._path, self._specs, self._container = path, specs, container
         self.has_only_lists_beside = not path
         self._arrays = Arrays(path, specs)
-        self._labels = LabelOrders(path)
         self._steps: dict[type, Step] = {}
         self._children: dict[tuple[object, ...], _Children] = {}
 
@@ -109,7 +108,11 @@ class Field:
         function = _registered(first)
         if function in _FOR_ARRAYS and type(first) in OWN_TYPES:
             return self._arrays.from_tensors
-        if function in _FOR_ARRAYS or (function is None and is_data_array(first)):
+        if (
+            function in _FOR_ARRAYS
+            or is_meta_tensor(first)
+            or (function is None and is_data_array(first))
+        ):
             return self._other_arrays
         if function in stock.COLLATE_NUMBERS:
             return functools.partial(self._numbers, function)
@@ -184,7 +187,7 @@ class Field:
     ) -> object:
         first = values[0]
         if type(first) is not np.ndarray and is_data_array(first):
-            values = self._labels.aligned(values, context)
+            values = in_one_order(values, self._path, context)
         if not isinstance(first, Tensor) and not holds_numbers(first):
             if is_data_array(first):
                 return [value.values[()] if is_data_array(value) else value for value in values]
@@ -228,7 +231,7 @@ class Field:
         specs = self._specs._replace(as_list=None, fills=(), free=frozenset())
         if not specs.is_about_arrays and specs.other_names is None:
             return as_entries(list(values), self.has_only_lists_beside)
-        entries = []
+        entries, context.labels = [], context.labels or {}
         for position, value in enumerate(values):
             own = dataclasses.replace(context, offset=context.offset + position)
             entries.append(Conversion(own, keeps_types=True).of(value, self._path, specs))
@@ -243,14 +246,10 @@ class Field:
     ) -> object:
         """Strings, and types that a library or the user put in torch's `default_collate_fn_map`."""
         first, specs = values[0], self._specs
-        if not isinstance(first, Tensor) or (specs.names is not None and not is_foreign(first)):
+        if not isinstance(first, Tensor) or specs.names is not None:
             require_none(specs, first, self._path)
-        elif specs.is_about_arrays or (
-            specs.other_names is not None and loses_metadata_if_named(first)
-        ):
-            column = self._arrays.aligned(values, context)
-            if specs.check is not None:
-                checks.apply(specs.check, column)
+        elif specs.check is not None:
+            checks.apply(specs.check, self._arrays.aligned(values, context))
         if self._container is not None or not isinstance(values, (list, tuple)):
             values = (self._container or list)(values)
         try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import pickle
 from collections.abc import Container, Sequence
 from operator import attrgetter
 from typing import Any
@@ -14,9 +13,10 @@ from torch import Tensor
 from .._torch_private import subclasses_disabled
 from ..tensor import native
 from ..tensor.base import is_dense
-from ..tensor.parts import TensorMetadata
+from ..tensor.parts import TensorMetadata, is_foreign
 from .column import Column, Naming, finished
-from .context import CollateContext, as_list_hint, describe_field
+from .context import CollateContext, CollateError, as_list_hint
+from .library_types import join_metadata
 from .numbers import is_one_type
 
 dtype_of = attrgetter("dtype")
@@ -112,6 +112,8 @@ def stack(column: Column) -> Tensor:
             return _stack_foreign(column)
         with subclasses_disabled():
             batch = stacked(column.tensors, at, context)
+    except CollateError:
+        raise
     except MISMATCH as error:
         with subclasses_disabled():
             require_alike(column)
@@ -120,35 +122,11 @@ def stack(column: Column) -> Tensor:
 
 
 def _stack_foreign(column: Column) -> Tensor:
-    batch, lists = torch.stack(list(column.tensors)), column.attributes or {}
-    # Attributes that the subclass carried over itself stay as it made them.
-    carried = {key: lists.pop(key) for key in vars(batch) if key in lists}
-    if any(_stands_for_others(vars(batch)[key], own) for key, own in carried.items()):
-        field = describe_field(column.naming.path)
-        column.context.warn(
-            f"metadata of {field}",
-            f"{field}: the samples' metadata differs, and the {type(batch).__name__} of the batch "
-            "keeps only the first one's. Use that library's own collate_fn (list_data_collate, "
-            f"for MONAI), or pass {as_list_hint(column.naming.path)}.",
-        )
+    batch = torch.stack(list(column.tensors))
+    if column.attributes:
+        join_metadata(column, next(filter(is_foreign, column.tensors)), batch)
+    column.library = column.library if type(batch) is Tensor else None
     return column.finish(batch, TensorMetadata())
-
-
-def _stands_for_others(kept: object, own: Any) -> bool:
-    return _is_same(kept, own[0]) and not all(_is_same(own[0], other) for other in own[1:])
-
-
-def _is_same(ours: Any, theirs: Any) -> bool:
-    if isinstance(ours, Tensor) and isinstance(theirs, Tensor):
-        return ours.shape == theirs.shape and bool((ours == theirs).all())
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        return ours.keys() == theirs.keys() and all(_is_same(ours[k], theirs[k]) for k in ours)
-    if isinstance(ours, (list, tuple)) and isinstance(theirs, (list, tuple)):
-        return len(ours) == len(theirs) and all(map(_is_same, ours, theirs))
-    try:
-        return ours is theirs or bool(ours == theirs)
-    except (ValueError, RuntimeError):  # Arrays, which compare element by element.
-        return pickle.dumps(ours) == pickle.dumps(theirs)
 
 
 def require_layout(column: Column, *, allows_sparse: bool) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import warnings
 from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._torch_private import register_list_type
 from ..tensor.carriers import names_of
 from ..tensor.containers import (
     Kind,
@@ -25,10 +25,11 @@ from ..tensor.containers import (
     rebuilt,
 )
 from ..tensor.names import Names, removed, replaced
-from ..tensor.parts import metadata_of, plain_data, with_metadata
+from ..tensor.parts import can_be_named, library_class, metadata_of, plain_data, with_metadata
 from .context import CollateError
 from .extents import Extents, extents_of
 from .extras import INDEXES, PADDED
+from .library_types import split_metadata
 
 
 class Entries(list[object]):
@@ -39,6 +40,7 @@ class Entries(list[object]):
 
 
 torch.serialization.add_safe_globals([Entries])
+register_list_type(Entries)
 
 
 def as_entries(entries: list[object], is_alone: bool = False) -> list[object]:
@@ -96,18 +98,8 @@ def uncollate(batch: Any, /, *, batch_dim: str | None = None, **extents: object)
     padded |= {dim for dim, each in found.items() if each.is_mask}
     splitter = _Splitter(batch_dim, found, padded)
     splitter.count = counts.pop() if counts else splitter.count_in(batch, tensors)
-    samples = splitter.split(batch, ())
-    if splitter.unnamed and any(batch_dim in names_of(tensor) for tensor in tensors):
-        fields = ", ".join(format_path("batch", path) for path in splitter.unnamed)
-        warnings.warn(
-            f"uncollate() has split {fields} only because the first size is {splitter.count}, "
-            f"the number of samples. If that is right, name that dimension {batch_dim!r}; in "
-            "names=, a number takes (). Leave a constant out of the batch.",
-            stacklevel=2,
-        )
-    for text in splitter.doubts.values():
-        warnings.warn(text, stacklevel=2)
-    return samples
+    splitter.batch_places = {n.index(batch_dim) for n in map(names_of, tensors) if batch_dim in n}
+    return splitter.split(batch, ())
 
 
 def _batch_dim_of(tensors: list[Tensor], extents: dict[str, object]) -> str:
@@ -120,12 +112,11 @@ def _batch_dim_of(tensors: list[Tensor], extents: dict[str, object]) -> str:
 
 class _Splitter:
     count: int
+    batch_places: set[int]  # Where the named fields have their batch dimension.
 
     def __init__(
         self, batch_dim: str, extents: dict[str, Extents], padded: set[str | None]
     ) -> None:
-        self.unnamed: list[Path] = []  # Fields that were split by their size alone.
-        self.doubts: dict[str, str] = {}  # By dimension.
         self._extents, places = extents, {dim: each.places for dim, each in extents.items()}
         self._batch_dim, self._places, self._padded = batch_dim, places, padded
         self._marks: set[str | None] = {batch_dim, *places}
@@ -149,7 +140,6 @@ class _Splitter:
             return self._split_tensor(value, path)
         kind = kind_of(value)
         if isinstance(value, np.ndarray) and value.shape[:1] == (self.count,):
-            self.unnamed.append(path)
             return list(value)
         if kind is None:  # Such as None, or a model's cache.
             return [value] * self.count
@@ -172,6 +162,8 @@ class _Splitter:
             names_of(tensor),
             plain_data(tensor),
         )
+        library = library_class(tensor) if can_be_named(tensor) else None
+        data = data if library is None else data.as_subclass(Tensor)
         attributes = dict(metadata.attributes or {})
         indexed = attributes.pop(INDEXES, None)
         attributes.pop(PADDED, None)
@@ -187,8 +179,13 @@ class _Splitter:
                 return [tensor] * self.count  # A loss, or the offsets: no sample's own.
             if data.shape[at] != self.count or names[at] not in (None, self._batch_dim):
                 raise self._unsplittable(path, names, data, at)
-            if not any(names):
-                self.unnamed.append(path)
+            others = [place for place in self.batch_places if 0 < place < data.ndim]
+            if self._batch_dim not in names and self.count in [data.shape[n] for n in others]:
+                raise CollateError(
+                    f"{format_path('batch', path)} has sizes {tuple(data.shape)}, of which several "
+                    f"could count the {self.count} samples. Name that dimension "
+                    f"{self._batch_dim!r}."
+                )
             self._compare_sizes(names, data, path)
             parts, names = list(data.unbind(at)), removed(names, [at])
             own = None if own is None else removed(own, [at])
@@ -196,17 +193,19 @@ class _Splitter:
         if isinstance(indexed, str) and indexed in self._places:
             offsets = itertools.accumulate(map(len, self._places[indexed]), initial=0)
             parts = [part - offset for part, offset in zip(parts, offsets, strict=False)]
+        held = [self._own(attributes, i) for i in range(len(parts))]
+        if library is not None:
+            theirs = split_metadata(library, attributes, len(parts), data.ndim)
+            held = [each | other for each, other in zip(held, theirs, strict=True)]
         return [
-            with_metadata(part, metadata._replace(names=own, attributes=self._own(attributes, i)))
-            for i, part in enumerate(parts)
+            with_metadata(part, metadata._replace(names=own, attributes=each))
+            for part, each in zip(parts, held, strict=True)
         ]
 
     def _compare_sizes(self, names: Names, data: Tensor, path: Path) -> None:
         for name, size in zip(names, data.shape, strict=True):
             if name is not None and name in self._extents:
                 self._extents[name].require_size(name, size, path)
-                if doubt := self._extents[name].doubt(name, size, path):
-                    self.doubts.setdefault(name, doubt)
 
     def _own(self, attributes: dict[str, object], position: int) -> dict[str, object]:
         return {

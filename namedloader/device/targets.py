@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-import warnings
 
 import torch
+
+from ..notices import warn
 
 DeviceOption = str | int | torch.device | None
 
@@ -89,7 +90,7 @@ def pinning_target(pin_memory_device: str) -> torch.device | None:
         reason = "not supported on MPS now" if accelerator else "no accelerator is found"
         # It starts as stock's warning does, so that the same filters silence it.
         text = f"'pin_memory' argument is set as true but {reason}, so batches are not pinned."
-        warnings.warn(text, stacklevel=2)
+        warn(text)
         return None
     device = _parsed("pin_memory_device", pin_memory_device or accelerator)
     label = f"pin_memory_device={pin_memory_device!r}"

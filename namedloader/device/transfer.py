@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import warnings
 from collections import UserDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .._torch_private import has_own_dispatch, subclasses_disabled
+from ..notices import warn
 from ..tensor.base import is_dense
 from ..tensor.containers import (
     ATOMS,
@@ -114,7 +114,7 @@ class Mover:
             held = attributes_of(value).values()
             if self.device.type != "cpu" and any(map(is_tensor, held)):
                 text = f"the tensors in a {name} stay on the CPU. Give it a to(device) method."
-                warnings.warn(text, stacklevel=2)
+                warn(text)
             return value
         overlaps = self.stream is not None and _accepts(value.to, "non_blocking")
         try:

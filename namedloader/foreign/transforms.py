@@ -1,7 +1,8 @@
-"""Seeds MONAI's and Albumentations' transforms, which hold generators of their own.
+"""Seeds the generators that a dataset holds itself, and MONAI's and Albumentations' transforms.
 
-Their `set_random_state` gives a transform new generators. The old ones are put back after each
-batch, so what is seeded, and how, never depends on the batches that came before.
+Their `set_random_state` gives a transform new generators. Any other generator is seeded in place.
+Everything is put back after each batch, so what is seeded, and how, never depends on the batches
+that came before.
 """
 
 from __future__ import annotations
@@ -17,11 +18,12 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from ..rng.accessors import generator_accessor, is_generator
+from ..rng.accessors import Generator, generator_accessor, is_generator
 from ..rng.generators import derived
+from ..rng.own import reseed, restorer
 from .inspection import Found, has_method
 from .search import reachable
-from .wrappers import inner_indices, with_members
+from .wrappers import Wrapper, inner_indices, with_members
 
 _GENERATORS = ("R", "random_generator", "py_random")
 
@@ -101,10 +103,12 @@ def _restoring(transforms: Iterable[object]) -> Iterator[Callable[[], None]]:
 
 
 class _Plan:
-    """Which transforms of one dataset must be seeded, each with the name that its seed is from."""
+    """What must be seeded in one dataset, each with the name that its seed is from."""
 
     def __init__(self, roots: Iterable[Found]) -> None:
-        found = transforms_among(reachable(roots, through_code=True))
+        everything = list(reachable(roots, through_code=True))
+        found = transforms_among(everything)
+        self.generators = _own_generators(everything, found)
         self.transforms = [transform for _, transform in found]
         self.outermost: list[Found] = []
         before = [(_identities(each), _states(each)) for each in self.transforms]
@@ -120,28 +124,73 @@ class _Plan:
                     self.outermost.append((own if theirs == identities else name, transform))
                     _seed(transform, 0)
 
+    def seed(self, seed: int) -> None:
+        for name, transform in self.outermost:
+            _seed(transform, derived(seed, name))
+        for name, generator in self.generators:
+            reseed(generator, derived(seed, name))
+
+
+def _own_generators(
+    everything: list[Found], transforms: list[Found]
+) -> list[tuple[str, Generator]]:
+    """Streams are not reseeded, because all workers may have to shuffle alike and then shard."""
+    left_out = {id(each) for _, transform in transforms for _, each in generators_of(transform)}
+    streams = tuple(f"{path}." for path, each in everything if _is_users_stream(each))
+    names, found, uses = dict[object, str](), list[tuple[str, Generator]](), Counter[str]()
+    for path, value in everything:
+        if is_generator(value) and id(value) not in left_out and not path.startswith(streams):
+            with contextlib.suppress(Exception):  # A subclass may have no state to give.
+                uses[path] += 1
+                # Two that were seeded alike, for an image and its mask, must stay in step.
+                state = generator_accessor(value).peek()
+                found.append((names.setdefault(state, f"{path} {uses[path]}"), value))
+    return found
+
+
+def _is_users_stream(value: object) -> bool:
+    return issubclass(type(value), IterableDataset) and not issubclass(type(value), Wrapper)
+
 
 class TransformSeeder:
-    """Seeds the transforms that a batch can meet.
+    """Seeds the transforms and generators that a batch can meet.
 
     :param functions: what else runs under the batch's seed, each with its name.
     """
 
     def __init__(self, dataset: object, functions: Sequence[Found] = ()) -> None:
         self._dataset, self._functions = dataset, functions
-        self._plans: dict[str, _Plan] = {}
+        self.forget()
 
     def forget(self) -> None:
         """A dataset may have other transforms in another epoch."""
-        self._plans = {}
+        self._plans: dict[str, _Plan] = {}
+        self._whole: _Plan | None = None
 
-    @staticmethod
-    def is_needed() -> bool:
-        return "monai.transforms" in sys.modules or "albumentations" in sys.modules
+    def _everything(self) -> _Plan:
+        if self._whole is None:
+            self._whole = _Plan([*with_members("dataset", self._dataset), *self._functions])
+        return self._whole
 
-    def has_transforms(self) -> bool:
-        whole = with_members("dataset", self._dataset)
-        return self.is_needed() and bool(self._plan("dataset", whole).transforms)
+    def is_needed(self) -> bool:
+        whole = self._whole or self._everything()
+        return bool(whole.transforms or whole.generators)
+
+    def finds_more(self) -> bool:
+        """Search again, and return whether there is more to seed than there was."""
+        before = self._everything()
+        self.forget()
+        now = self._everything()
+        return len(now.transforms + now.generators) > len(before.transforms + before.generators)
+
+    def generators(self) -> list[Generator]:
+        """Return every generator that would be seeded, as it is now."""
+        whole = self._everything()
+        theirs = [pair for each in whole.transforms for pair in generators_of(each)]
+        return [each for _, each in (*whole.generators, *theirs) if is_generator(each)]
+
+    def seed_for_good(self, seed: int) -> None:
+        self._everything().seed(seed)
 
     @contextlib.contextmanager
     def seeding(self, seed: int, indices: object = None) -> Iterator[None]:
@@ -151,12 +200,16 @@ class TransformSeeder:
         plans = [self._plan("functions", self._functions)]
         for path, part in _parts_read("dataset", self._dataset, indices):
             plans.append(self._plan(path, with_members(path, part)))
-        with _restoring(each for plan in plans for each in plan.transforms) as note_changes:
-            for plan in plans:
-                for name, transform in plan.outermost:
-                    _seed(transform, derived(seed, name))
-            note_changes()
-            yield
+        restorers = [restorer(generator) for plan in plans for _, generator in plan.generators]
+        try:
+            with _restoring(each for plan in plans for each in plan.transforms) as note_changes:
+                for plan in plans:
+                    plan.seed(seed)
+                note_changes()
+                yield
+        finally:
+            for restore in restorers:
+                restore()
 
     def _plan(self, key: str, roots: Iterable[Found]) -> _Plan:
         if key not in self._plans:

@@ -7,7 +7,6 @@ import inspect
 import itertools
 import numbers
 import sys
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +22,7 @@ from .._torch_private import index_sampler
 from ..foreign.inspection import length_of
 from ..foreign.wrappers import layers_of
 from ..loader import NamedDataLoader
+from ..notices import warn
 from .accelerator_state import drop_waiting_state, include_in_checkpoints
 from .adapter import adapted
 from .gathering import gather_exactly
@@ -70,10 +70,9 @@ def _require_divisible(prepared: Any, base: DataLoader[Any], ours: NamedDataLoad
         return
     plan = ours._loader_plan()
     if plan.batching.max_skipped and getattr(dividers[0], "num_processes", 1) > 1:
-        warnings.warn(
-            "Accelerate cuts each step into equal parts, so it leaves out good samples after a "
-            "skipped one. Set dispatch_batches=False, or divide the data with ranks=.",
-            stacklevel=3,
+        raise ValueError(
+            "Accelerate cuts each step into equal parts, so it would leave out good samples after "
+            "a skipped one. Set dispatch_batches=False, or divide the data with ranks=."
         )
     loses_length = (
         plan.source.is_indexed and length_of(ours) is None and length_of(base) is not None
@@ -203,7 +202,7 @@ def upgrade_like(original: object, rebuilt: DataLoader[Any]) -> Any:
 
 
 def _warn_of(reason: str) -> None:
-    warnings.warn(f"{reason}, so the stock loader is used as it is.", stacklevel=3)
+    warn(f"{reason}, so the stock loader is used as it is.")
 
 
 def _upgraded(loader: DataLoader[Any], options: dict[str, Any]) -> Any:

@@ -6,7 +6,6 @@ before then finds its place by itself, so the state is dropped and no batch is s
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from typing import Any
 
@@ -60,18 +59,12 @@ class _Checkpoints:
 
     def require_place(self) -> None:
         """A loop is beginning after a checkpoint without any loader's state has been loaded."""
-        if not self._is_place_unknown:
-            return
-        text = (
-            "the checkpoint has no loader state, so the epoch would begin at its first batch. "
-            "Before any loop, call namedloader.integrations.skip_first_batches(loader, count) with "
-            "the batches that were done, or with 0, and iterate its result for that epoch."
-        )
-        # `accumulate()` counts the batches of an epoch. Nothing else says where the checkpoint is.
-        if self._accelerator.step and self._accelerator._optimizers:
-            raise ValueError(text)
-        self._is_place_unknown = False
-        warnings.warn(text, stacklevel=2)
+        if self._is_place_unknown:
+            raise ValueError(
+                "the checkpoint has no loader state, so the epoch would begin at its first batch. "
+                "Before any loop, call namedloader.integrations.skip_first_batches(loader, count) "
+                "with the batches that were done, or with 0, and iterate its result for that epoch."
+            )
 
 
 def include_in_checkpoints(accelerator: Any, prepared: Any) -> None:

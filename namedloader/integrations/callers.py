@@ -149,7 +149,7 @@ def _follow_lightning(loader: object, plan: Plan, history: History) -> None:
         _resumed[history] = resumption, begun
         if setting_up and plan.ordering.divides:
             schedule, steps = (
-                plan.schedule(history.saved_rng, history.warn_once),
+                plan.schedule(history.saved_rng, history.refuse),
                 _steps_in_epoch(trainer),
             )
             if trainer.is_last_batch:

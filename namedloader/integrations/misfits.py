@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ..notices import warn
 from ..ranks import Ranks
 from ..state.fingerprint import Fingerprint
 from ..state.stored import resumption_of
@@ -22,7 +22,7 @@ def load_unless_replaced(load: Callable[[Any], None], given: Any, advice: str) -
     except ValueError as error:
         if not all(map(_is_between_epochs, given if isinstance(given, Sequence) else [given])):
             raise ValueError(f"{error} {advice}") from error
-        warnings.warn(f"the loader starts afresh, since {error}", stacklevel=2)
+        warn(f"the loader starts afresh, since {error}")
 
 
 def _is_between_epochs(state: Mapping[str, Any]) -> bool:

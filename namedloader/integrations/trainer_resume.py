@@ -118,5 +118,5 @@ def _resumed(prepared: Any, saved: state_files.Saved, args: Any) -> Place | None
 def _batches_left(loader: NamedDataLoader[Any], saved: state_files.Saved) -> int | None:
     plan, history = loader._loader_plan(), History()
     load_state(saved.states(), plan, history)
-    resumption, schedule = history.resumption(), plan.schedule(history.saved_rng, history.warn_once)
+    resumption, schedule = history.resumption(), plan.schedule(history.saved_rng, history.refuse)
     return None if resumption is None else schedule.count_left(resumption.position)

@@ -50,9 +50,7 @@ from ..sources.kinds import (
 from ..sources.lane_plans import LANES_FOR_A_RANK
 from ..sources.samples import Cursor
 from ..sources.shard_files import Files
-from ..workers.duplicates import StreamWatch, Watch
 from ..workers.interface import Staffing
-from ..workers.own_generators import GeneratorWatch
 from . import refusals
 from .loader_options import Options
 from .loader_plan import Plan
@@ -87,7 +85,6 @@ def _plan(loader: Loader, options: Options, indexes_mix: bool) -> Plan:
     source: Source
     reader: type[Reader]
     schedule: type[Schedule]
-    watch: type[Watch] | None = GeneratorWatch
     whole: type[Schedule] | None = None
     if indexes_mix:
         source = MixSource(*reading, is_batched=is_batched, shuffles=options.shuffles_corpus)
@@ -114,7 +111,6 @@ def _plan(loader: Loader, options: Options, indexes_mix: bool) -> Plan:
     elif is_stream:
         source = StreamSource(*reading, pipe_ranks=ranks if divides else process_group())
         reader, schedule = StreamReader, StreamSchedule
-        watch = StreamWatch if loader.num_workers > 1 else None
     else:
         source, reader = IndexedSource(*reading, is_batched=is_batched), IndexedReader
         schedule = RankShare if divides else SamplerSchedule
@@ -135,7 +131,7 @@ def _plan(loader: Loader, options: Options, indexes_mix: bool) -> Plan:
         timeout=loader.timeout,
         context=loader.multiprocessing_context or torch.multiprocessing,
         init_fn=loader.worker_init_fn,
-        watch=watch,
+        compares_streams=source.divides_itself and loader.num_workers > 1,
     )
     splitter, last_step = _last_steps(sampler, options.uneven, share.world_size)
     is_stepped = not source.is_indexed or options.uneven == "keep"
@@ -164,9 +160,7 @@ def _plan(loader: Loader, options: Options, indexes_mix: bool) -> Plan:
         lanes=options.lanes or share.world_size * _lanes_for_a_rank(loader, options, source),
         has_fixed_lanes=options.lanes is not None,
     )
-    plan = Plan(
-        source, _batching(loader, options, source, reader, is_batched, seed), ordering, workers
-    )
+    plan = Plan(source, _batching(loader, options, source, reader, is_batched), ordering, workers)
     refusals.require_fit_parts(plan, options, corpus, schedule is SampledLaneSchedule)
     return plan
 
@@ -220,7 +214,6 @@ def _batching(
     source: Source,
     reader: type[Reader],
     is_batched: bool,
-    seed: int | None,
 ) -> Batching:
     collator, packing, sizing = collator_behind(loader.collate_fn), None, None
     count = loader.batch_size or 1
@@ -252,7 +245,7 @@ def _batching(
         kept_key=options.index if pads and not source.is_indexed else None,
         max_skipped=options.max_skipped,
         fills=pads and source.is_indexed,
-        is_seeded=seed is not None,
+        must_repeat=options.seed is not None,
     )
 
 

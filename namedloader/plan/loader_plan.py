@@ -9,7 +9,7 @@ import math
 from torch import distributed
 
 from ..batching.reader import Batching
-from ..collate.context import Warn
+from ..notices import Warn
 from ..rng.generators import SavedGlobalRng
 from ..schedule.ordering import Ordering, Schedule
 from ..sources.kinds import Source
@@ -33,12 +33,14 @@ class Plan:
             return self
         return dataclasses.replace(self.in_lanes, workers=self.workers)
 
-    def schedule(self, saved_rng: SavedGlobalRng, warn: Warn) -> Schedule:
-        return self.ordering.kind(self.ordering, self.source, self.batching, saved_rng, warn)
+    def schedule(self, saved_rng: SavedGlobalRng, refuse: Warn) -> Schedule:
+        return self.ordering.kind(self.ordering, self.source, self.batching, saved_rng, refuse)
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe(self.source, self.batching, self.workers.init_fn, self.workers.watch)
+        return Recipe(
+            self.source, self.batching, self.workers.init_fn, self.workers.compares_streams
+        )
 
     def with_workers(self, count: int) -> Plan:
         return dataclasses.replace(self, workers=dataclasses.replace(self.workers, count=count))

@@ -14,6 +14,7 @@ from ..collate.collator import collator_behind
 from ..collate.pack import MOST_ELEMENTS, Pack
 from ..collate.pieces import too_long
 from ..foreign.inspection import length_of
+from ..foreign.open_files import require_no_unguarded_file
 from ..foreign.search import reachable
 from ..foreign.wrappers import layers_of, with_members
 from ..limits import memory_limit
@@ -206,6 +207,13 @@ def require_startable(loader: data.DataLoader[Any]) -> None:
         raise AssertionError("timeout= needs workers to wait for. Set num_workers, or drop it.")
     if loader.num_workers and loader.prefetch_factor == 0:
         raise AssertionError("prefetch_factor must be greater than 0.")
+
+
+def require_safe_threads(plan: Plan) -> None:
+    if plan.source.concurrent_reads > 1:
+        require_no_unguarded_file(plan.source.dataset, "concurrent_reads=")
+    if plan.workers.in_threads and plan.workers.count > 1:
+        require_no_unguarded_file(plan.source.dataset, "worker_method='thread'")
 
 
 def require_divided(plan: Plan) -> None:

@@ -26,7 +26,7 @@ from ..tensor.arrays import ADDRESS_SPACE
 _NUMPY_TWISTER = struct.Struct("624Ii")
 _numpy: Any = np.random  # Its stubs lack the functions for the global bit generator.
 _python_memory = ADDRESS_SPACE[PYTHON_TWISTER]
-_torch_head = ADDRESS_SPACE[TORCH_TWISTER_HEAD]
+_torch_head, _python_head = ADDRESS_SPACE[TORCH_TWISTER_HEAD], _python_memory[:12]
 _python_position, _python_words = _python_memory[:4], _python_memory[4 : _NUMPY_TWISTER.size]
 
 
@@ -87,27 +87,29 @@ class Seeded:
             self._memory[:] = self._numpy
 
 
+def global_marks() -> object:
+    """Return a value that is quick to take, and that any draw from a global generator changes."""
+    bits = _numpy.get_bit_generator()
+    memory = _memory_of(bits)
+    of_numpy = str(bits.state) if memory is None else (memory[:8].tobytes(), memory[-4:].tobytes())
+    return _torch_head.tobytes(), _python_head.tobytes(), of_numpy
+
+
 class SampleSeeds:
     """Lets each sample of a batch begin with freshly seeded generators, so that it can be made
     again by itself. Seeding is slow, so a seed serves until a sample has drawn from it."""
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
-        self._watched: list[tuple[memoryview, bytes]] = []
+        self._marks: object = None
 
     def next(self, is_used_up: bool = False) -> int:
         """Return the seed that the generators now have.
 
         :param is_used_up: whether the last seed has also served other generators.
         """
-        for memory, seeded in self._watched:
-            is_used_up = is_used_up or memory.tobytes() != seeded
-        if is_used_up or not self._watched:
+        if is_used_up or global_marks() != self._marks:
             self._seed += 1
             seed_globals(self._seed)
-            # The first number that a freshly seeded twister gives changes its first word.
-            numpy_memory = _memory_of(_numpy.get_bit_generator())
-            if numpy_memory is not None:
-                heads = _torch_head, _python_memory[:12], numpy_memory[:8]
-                self._watched = [(head, head.tobytes()) for head in heads]
+            self._marks = global_marks()
         return self._seed

@@ -24,7 +24,7 @@ def saved_state(plan: Plan, history: History, reason: SaveReason = "now") -> sto
     resumption = history.resumption()
     latest = resumption or history.current()
     plan = plan.for_lanes(latest is not None and latest.position.lanes is not None)
-    schedule = plan.schedule(history.saved_rng, history.warn_once)
+    schedule = plan.schedule(history.saved_rng, history.refuse)
     if resumption is None or not history.is_waiting_to_resume():
         position = _position(schedule, plan, history, reason)
         is_behind = plan.source.is_read_ahead and reason == "before the last batch"
@@ -80,7 +80,7 @@ def load_state(
     keeper = plan.ordering.keeper
     state = stored.joined(given, keeper.rank) if isinstance(given, Sequence) else given
     plan = plan.for_lanes(plan.in_lanes is not None and stored.holds_lanes(state))
-    schedule = plan.schedule(history.saved_rng, history.warn_once)
+    schedule = plan.schedule(history.saved_rng, history.refuse)
     fingerprint = schedule.fingerprint()
     resumption = adapted(stored.resumption_of(state, fingerprint, keeper), plan)
     # Under uneven="keep" the ranks need not be in step, so each goes on from its own state.

@@ -31,7 +31,7 @@ class Epoch(NamedTuple):
 
 
 def opened_epoch(plan: Plan, history: History, has_warm_workers: bool) -> Epoch:
-    schedule = plan.schedule(history.saved_rng, history.warn_once)
+    schedule = plan.schedule(history.saved_rng, history.refuse)
     resumption, last = history.resumption(), history.current()
     interrupted = last.position if last is not None and last.is_interrupted else None
     if history.peeked is not None:

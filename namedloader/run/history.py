@@ -6,12 +6,13 @@ The history holds no iterator, since that would keep the iterator's workers runn
 from __future__ import annotations
 
 import dataclasses
-import warnings
 import weakref
 from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..collate.orders import Orders
+from ..notices import warn
 from ..rng.accessors import SavedAttributes
 from ..rng.generators import SavedGlobalRng
 from ..state.position import Position, Resumption, SourcePosition
@@ -64,6 +65,7 @@ class History:
         self._resumed: Progress | None = None  # The epoch that began from the resumption.
         self._shown: set[str] = set()
         self._channel: Channel | None = None
+        self.orders = Orders()  # Of dimensions and labels, in all batches so far.
 
     def __getstate__(self) -> dict[str, object]:
         current = self.current()
@@ -188,10 +190,14 @@ class History:
     def mute(self, key: str) -> None:
         self._shown.add(key)
 
+    def refuse(self, key: str, text: str) -> None:
+        if key not in self._shown:
+            raise ValueError(text)
+
     def warn_once(self, key: str, text: str) -> None:
         if key not in self._shown:
             self._shown.add(key)
-            warnings.warn(text, stacklevel=2)
+            warn(text)
 
 
 def _is_short(progress: Progress) -> bool:

@@ -14,7 +14,6 @@ from ..plan.loader_plan import Plan
 from ..schedule.ordering import Schedule
 from ..state.position import Position, SourcePosition, Task
 from ..workers.delivery import Delivery
-from ..workers.own_generators import own_generators
 
 # While one batch is late, the workers that are free go on, up to this many times the usual tasks.
 _MOST_STRETCH = 4
@@ -56,10 +55,6 @@ class TasksInFlight:
         is_seeded = plan.ordering.seed is not None
         is_interchangeable = is_seeded or not plan.workers.uses_processes
         self._balances = is_interchangeable and not plan.source.has_position
-        if self._balances and is_seeded and plan.workers.count > 1:
-            # A worker_init_fn may give each worker a generator that this process never sees.
-            has_init_fn = plan.workers.init_fn is not None
-            self._balances = not (has_init_fn or own_generators(plan.source, plan.batching))
         self._stretches = self._balances and is_seeded and plan.workers.count > 1
 
     # ---- tasks out ----

@@ -33,7 +33,7 @@ from .in_flight import Slot, TasksInFlight
 from .lockstep import Leaving, Lockstep, Verdict
 from .placement import Placement
 from .rank_check import CHECKED_STEPS, RankCheck
-from .repeat_checks import warn_of_repeats
+from .repeat_checks import check_for_repeats
 from .review import Review
 from .stats import Stats, add_delivery
 from .supervisor import Supervisor
@@ -222,7 +222,7 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
             in_flight.note_end(slot, delivery)
         if in_flight.size:
             supervisor.fill(extra=1)
-        if delivery.warnings or delivery.fingerprints or delivery.skipped or delivery.error:
+        if delivery.warnings or delivery.findings or delivery.skipped or delivery.error:
             self._review.judge(delivery, position)
         if delivery.outcome == "batch" and (lockstep := self._lockstep) is not None:
             if self._agree(lockstep, delivery) == "set aside":
@@ -237,7 +237,7 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
         add_delivery(self._progress.stats, delivery)
         after = in_flight.position_after(position, slot, delivery)
         if position.phase == "before":
-            warn_of_repeats(self._plan.ordering, after, self._epoch_before, self._history.warn_once)
+            check_for_repeats(self._plan.ordering, after, self._epoch_before, self._history)
         return slot, delivery, after
 
     def _raise_death(self, death: Death, task: Task) -> NoReturn:

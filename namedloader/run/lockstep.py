@@ -21,7 +21,7 @@ from ..collate.index import FILLER
 from ..plan.loader_plan import Plan
 from ..serialization import load, save
 from ..workers.delivery import Delivery
-from ..workers.duplicates import fingerprint_of
+from ..workers.duplicates import COMPARED_SAMPLES, fingerprint_of
 from .first_steps import FirstStep
 from .history import History
 from .rank_channel import Message, Status
@@ -80,6 +80,9 @@ class Lockstep:
         self._serial = 0  # The channel's number for this loop, once the ranks have met.
         self._verdicts: dict[int, Verdict] = {}  # The latest, so that a step can be asked again.
         self._fingerprints: list[list[int]] = []
+        # The shares of a constant stream look alike, so some worker must have given two batches.
+        steps = max(plan.workers.copies + 1, COMPARED_SAMPLES // (plan.batching.batch_size or 1))
+        self._compared_steps = steps if plan.source.divides_itself else 0
         self._received: bytes | None = None
         self._step, self._wanted = 0, 1  # How many batches this rank should find for that step.
         self.spare: list[object] = []  # The iterator appends to it as it moves its position on.
@@ -130,8 +133,7 @@ class Lockstep:
         return "set aside"
 
     def _exchanged(self, delivery: Delivery | None, in_hand: int) -> list[Message] | None:
-        # The shares of a constant stream look alike, so some worker must have given two batches.
-        is_compared = len(self._fingerprints) <= self._plan.workers.copies and not self.has_traded
+        is_compared = len(self._fingerprints) < self._compared_steps and not self.has_traded
         fingerprint, key = None, self._plan.batching.index_key
         if is_compared and delivery is not None:
             batch = delivery.batch
@@ -165,15 +167,18 @@ class Lockstep:
         return "go on" if delivery else "fill" if rank in takers[len(real) :] else "take"
 
     def _compare(self, fingerprints: list[int]) -> None:
-        self._fingerprints.append(fingerprints)
-        first_with: dict[tuple[int, ...], int] = {}
+        """Equal beginnings are a fault only if they vary too much to be equal by chance."""
+        has_ended = -1 in fingerprints
+        self._fingerprints += [] if has_ended else [fingerprints]
+        if len(self._fingerprints) < self._compared_steps and not has_ended:
+            return
+        first_with, self._compared_steps = dict[tuple[int, ...], int](), 0
         for rank, begins in enumerate(zip(*self._fingerprints, strict=True)):
             other = first_with.setdefault(begins, rank)
-            if other != rank and len(set(begins)) > 1 and -1 not in begins:
-                self._history.warn_once(
-                    "same samples",
+            if other != rank and len(set(begins)) > 1 + has_ended:
+                raise RuntimeError(
                     f"the stream gives ranks {other} and {rank} the same samples. ranks= does not "
-                    "divide a stream: split it by rank in __iter__.",
+                    "divide your own stream, so split it by rank in __iter__."
                 )
 
     def batch(self, is_filler: bool) -> object:

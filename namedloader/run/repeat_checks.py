@@ -1,8 +1,6 @@
-"""Warns of two ways in which a distributed run without `ranks=` silently repeats its data."""
+"""Notices two ways in which a distributed run without `ranks=` repeats its data."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
 
 from torch.utils import data
 
@@ -11,16 +9,17 @@ from ..foreign.wrappers import layers_of
 from ..schedule.ordering import Ordering
 from ..state.position import Position
 from ..tensor.containers import attributes_of
+from .history import History
 
 # A layer of any other type may deal the batches out among the ranks.
 _BATCHING = (data.BatchSampler, BudgetBatches)
 
 
-def warn_of_repeats(
+def check_for_repeats(
     ordering: Ordering,
     position: Position,
     before: Position | None,
-    warn: Callable[[str, str], None],
+    history: History,
 ) -> None:
     """`position` is after an epoch's first batch, and `before` where the epoch before was left."""
     *outer, sampler = layers_of(ordering.sampler)
@@ -32,7 +31,7 @@ def warn_of_repeats(
     is_second = before is not None and (before.phase == "after" or before.batches > 1)
     earlier = _sampler_epochs(before) if before and is_second and not position.seeds.was_set else []
     if is_shuffled and earlier and earlier == _sampler_epochs(position):
-        warn(
+        history.warn_once(
             "same order",
             "the DistributedSampler gives the same order as in the epoch before. Call "
             "loader.set_epoch(epoch) before each epoch, or replace the sampler with shuffle=True "
@@ -41,10 +40,11 @@ def warn_of_repeats(
     is_random = type(sampler) in (data.RandomSampler, data.WeightedRandomSampler)
     is_seeded = ordering.seed is not None and held.get("generator") is None
     if is_random and is_seeded and ordering.ranks.world_size > 1:
-        warn(
+        history.refuse(
             "same indices",
-            f"with one seed=, each of the {ordering.ranks.world_size} ranks gets the same indices. "
-            "Pass ranks='auto' to divide them, or ranks=(0, 1) if each rank has data of its own.",
+            f"with one seed=, each of the {ordering.ranks.world_size} ranks would get the same "
+            "indices. Pass ranks='auto' to divide them, or ranks=(0, 1) if each rank has data of "
+            "its own.",
         )
 
 

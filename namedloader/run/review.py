@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
-
+from ..collate.context import CollateError
 from ..errors import add_note, release_frames
-from ..foreign.inspection import has_method
+from ..notices import warn
 from ..plan.loader_plan import Plan
 from ..sources.samples import Skipped
 from ..sources.status import shown
 from ..state.lane_position import Lanes
 from ..state.position import Position
-from ..workers.delivery import Delivery
-from ..workers.duplicates import Comparison
+from ..workers.delivery import Delivery, Findings
 from .history import History
 from .stats import Stats
 
@@ -23,21 +21,30 @@ class Review:
     def __init__(self, plan: Plan, history: History, stats: Stats, skipped: int) -> None:
         self._plan, self._history, self._stats = plan, history, stats
         self._skipped_before_resume = skipped
-        # Either of these may seed a worker's generators anew. Several workers are compared instead.
-        may_reseed = plan.workers.init_fn is not None or has_method(
-            plan.source.dataset, "set_epoch"
-        )
-        goes_on = plan.workers.is_persistent or plan.source.has_position
-        is_copied_anew = plan.workers.count == 1 and not (goes_on or may_reseed)
-        self._comparison = Comparison(plan.batching.is_seeded, is_copied_anew)
+        self._streams: dict[int, int] = {}  # By a fingerprint, the first worker that has had it.
 
     def show_warnings(self, delivery: Delivery) -> None:
-        repeats = self._comparison.warnings(delivery.worker, delivery.fingerprints or {})
-        for key, text in ((delivery.warnings or {}) | repeats).items():
+        for key, text in (delivery.warnings or {}).items():
             self._history.warn_once(key, text)
+
+    def _compare(self, delivery: Delivery, findings: Findings) -> None:
+        for order in findings.orders:
+            if (conflict := self._history.orders.conflict(order)) and delivery.error is None:
+                delivery.fail(CollateError(f"{order.field}: {conflict}"))
+        if findings.stream is not None:
+            other = self._streams.setdefault(findings.stream, delivery.worker)
+            if other != delivery.worker:
+                error = RuntimeError(
+                    f"the stream gives workers {other} and {delivery.worker} the same samples, so "
+                    "each sample would come several times. Split the stream by "
+                    "torch.utils.data.get_worker_info() in __iter__, or use at most one worker."
+                )
+                delivery.fail(error)
 
     def judge(self, delivery: Delivery, position: Position) -> None:
         self.show_warnings(delivery)
+        if delivery.findings is not None:
+            self._compare(delivery, delivery.findings)
         has_broken = delivery.lane is not None and bool(delivery.lane.broken)
         if has_broken and position.lanes is not None:
             self._judge_broken(delivery, position.lanes)
@@ -61,7 +68,7 @@ class Review:
                 release_frames(error)
                 listed.append(skipped)
                 text = f"sample {shown(index)} is skipped ({count} of at most {limit}). {reason}"
-                warnings.warn(text, stacklevel=4)
+                warn(text)
         plan = self._plan
         if delivery.outcome == "nothing" and not (plan.ordering.may_leave_out_batch or has_broken):
             remedy = (
@@ -97,7 +104,7 @@ class Review:
                 text = (
                     f"a file is left out from {index!r} on ({count} of at most {limit}). {reason}"
                 )
-                warnings.warn(text, stacklevel=5)
+                warn(text)
 
     def check_length(self, reported: int, count: int) -> None:
         if count > reported:
@@ -106,7 +113,7 @@ class Review:
                 f"{reported}, but {count} samples have been fetched. Correct its __len__; with "
                 "workers, check that each reads only its own share."
             )
-            warnings.warn(text, stacklevel=4)
+            self._history.warn_once("length", text)
 
     def warn_of_empty_rest(self, epoch: int) -> None:
         self._history.warn_once(

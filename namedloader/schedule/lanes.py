@@ -214,7 +214,9 @@ class SampledLaneSchedule(LaneSchedule):
     def _sampler(self) -> SamplerSchedule:
         whole = BatchSampler(self._ordering.sampler, sys.maxsize, drop_last=False)
         ordering = dataclasses.replace(self._ordering, sampler=whole, ranks_option=None)
-        return SamplerSchedule(ordering, self._source, self._batching, self._saved_rng, self._warn)
+        return SamplerSchedule(
+            ordering, self._source, self._batching, self._saved_rng, self._refuse
+        )
 
     @functools.cached_property
     def _chosen(self) -> Sequence[object]:

@@ -14,10 +14,10 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from .._torch_private import drawn_seed
 from ..batching.reader import Batching
-from ..collate.context import Warn
 from ..foreign.inspection import length_of
 from ..foreign.saved_attributes import SettableEpoch
 from ..foreign.wrappers import layers_of
+from ..notices import Warn
 from ..ranks import Ranks, RanksOption, Uneven, resolved
 from ..rng.accessors import Role, SavedAttributes, StateAccessors, generator_accessor
 from ..rng.generators import SavedGlobalRng, derived
@@ -106,7 +106,7 @@ class Schedule:
     _source: Source
     _batching: Batching
     _saved_rng: SavedGlobalRng
-    _warn: Warn
+    _refuse: Warn  # It raises, unless a framework has said that the ranks are meant to read alike.
 
     batch_sizes: BatchSizes = field(default=(), init=False)
 
@@ -132,10 +132,11 @@ class Schedule:
         """Return the seed of an epoch that no sampler orders. This draws from a `generator=`."""
         ordering = self._ordering
         if ordering.share.world_size < ordering.ranks.world_size:
-            self._warn(
+            self._refuse(
                 "undivided corpus",
-                f"each of the {ordering.ranks.world_size} ranks reads the whole corpus. Pass "
-                "ranks='auto' to divide it, or ranks=(0, 1) if each rank has data of its own.",
+                f"each of the {ordering.ranks.world_size} ranks would read the whole corpus. Pass "
+                "ranks='auto' to divide it, or ranks=(0, 1) if each rank has data of its own or is "
+                "meant to read all of it.",
             )
         seed = seeds.base_seed if ordering.order_seed is None else ordering.order_seed
         if ordering.order_seed is not None and ordering.generator is not None:

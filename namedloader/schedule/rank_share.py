@@ -31,7 +31,7 @@ class RankShare(Schedule):
     def _whole(self) -> PermutationSchedule | SamplerSteps:
         kind = self._ordering.whole_kind
         assert kind is not None and issubclass(kind, (PermutationSchedule, SamplerSteps))
-        return kind(self._ordering, self._source, self._batching, self._saved_rng, self._warn)
+        return kind(self._ordering, self._source, self._batching, self._saved_rng, self._refuse)
 
     def begin(self, position: Position) -> None:
         self._whole.begin(position)

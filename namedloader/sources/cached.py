@@ -11,18 +11,24 @@ from typing import Any, SupportsIndex
 
 from torch.utils.data import Dataset, IterableDataset
 
+from ..errors import DatasetFault
 from ..foreign.inspection import Found, has_method
 from ..foreign.wrappers import Wrapper
 from ..limits import memory_limit
-from ..notices import notify
-from .draw_watch import DrawWatch, States, Suspect, drawn_from
+from ..rng.seeding import global_marks
+from ..state.lane_position import GOLDEN, WHOLE
+from ..tensor.sameness import is_same
+from .deferred import Transforming
 from .encoding import Decoder, Encoded, encoded
 from .sample_store import SampleStore
 
 _DEFAULT_SHARE_OF_MEMORY = 0.25
+# These samples are made twice, to see that they repeat: the first, one in so many of the rest, and
+# in each process so many during which a global generator has moved.
+_FIRST_CHECKED, _CHECKED_ONE_IN, _MOST_SUSPECTS = 32, 48, 32
 
 
-class Cached(Dataset[Any], Wrapper):
+class Cached(Transforming, Dataset[Any], Wrapper):
     """Makes each sample of a map-style `dataset` once, and keeps it for all workers and epochs.
 
     :param limit: the most bytes to keep. Samples beyond it are made each time. The default is a
@@ -54,7 +60,7 @@ class Cached(Dataset[Any], Wrapper):
         self._length = len(dataset)
         self._store = SampleStore(self._length, _checked_limit(limit))
         self._decode = Decoder()
-        self._draws = DrawWatch()
+        self._draws = 0  # How often a global generator has moved while a sample was made.
 
     def _members(self) -> list[Found]:
         return [(".dataset", self.dataset)]
@@ -67,13 +73,13 @@ class Cached(Dataset[Any], Wrapper):
         held = f"{count:,} of {self._length:,} samples in {used:,} bytes"
         return f"<Cached {type(self.dataset).__name__}: {held}>"
 
-    def __getitem__(self, index: SupportsIndex) -> Any:
+    def _record(self, index: SupportsIndex) -> object:
         position = self._position(index)
         data = self._store.get(position)
-        if data is None:
-            return self._first_read(position)
-        sample = self._decode(data)
-        return sample if self.transform is None else self.transform(sample)
+        return self._first_read(position) if data is None else self._decode(data)
+
+    def _transformed(self, index: SupportsIndex, record: object) -> object:
+        return record if self.transform is None or record is None else self.transform(record)
 
     def _position(self, index: SupportsIndex) -> int:
         try:
@@ -86,41 +92,49 @@ class Cached(Dataset[Any], Wrapper):
             raise IndexError(f"index {position} is out of range for {self._length} samples.")
         return position % self._length
 
-    def _first_read(self, position: int) -> Any:
-        before = self._draws.states(self.dataset)
+    def _first_read(self, position: int) -> object:
+        before = global_marks()
         sample = self.dataset[position]
         if inspect.iscoroutine(sample):
-            return self._awaited(position, sample, before)
-        data = encoded(sample, "sample", position)
-        if suspect := drawn_from(self.dataset, before):
-            again = sample if suspect.is_sure else self.dataset[position]
-            self._judge(suspect, position, data, again)
-        return self._kept(position, sample, data)
-
-    async def _awaited(self, position: int, making: Awaitable[object], before: States) -> Any:
-        sample = await making
-        data = encoded(sample, "sample", position)
-        if suspect := drawn_from(self.dataset, before):
-            again = sample if suspect.is_sure else await self.dataset[position]
-            self._judge(suspect, position, data, again)
-        return self._kept(position, sample, data)
-
-    def _judge(self, suspect: Suspect, position: int, data: Encoded, again: object) -> None:
-        if suspect.is_sure or encoded(again, "sample", position) != data:
-            self._draws.stop()
-            if self._store.claim_warning():
-                notify(
-                    f"{type(self.dataset).__name__} draws random numbers from {suspect.name} while "
-                    "it is being cached, so every epoch repeats the first one's. Move the random "
-                    "part to Cached(..., transform=), which runs on every read."
-                )
-
-    def _kept(self, position: int, sample: object, data: Encoded) -> Any:
-        if sample is None:  # It stands for a read that failed, which may succeed next time.
+            return self._awaited(position, sample)
+        if sample is None:  # A failed read may succeed next time.
             return None
+        data = encoded(sample, "sample", position)
+        if self._is_checked(position, before != global_marks()):
+            self._require_repeated(position, data, self.dataset[position])
+        return self._kept(position, sample, data)
+
+    async def _awaited(self, position: int, making: Awaitable[object]) -> object:
+        if (sample := await making) is None:
+            return None
+        data = encoded(sample, "sample", position)
+        if self._is_checked(position, False):
+            self._require_repeated(position, data, await self.dataset[position])
+        return self._kept(position, sample, data)
+
+    def _is_checked(self, position: int, has_drawn: bool) -> bool:
+        """Whether to make the sample twice. Another thread may have drawn, so that is no proof."""
+        self._draws += has_drawn
+        is_suspect = has_drawn and self._draws <= _MOST_SUSPECTS
+        is_in_spread = position * GOLDEN % WHOLE < WHOLE // _CHECKED_ONE_IN
+        return is_suspect or is_in_spread or self._store.usage()[1] < _FIRST_CHECKED
+
+    def _require_repeated(self, position: int, data: Encoded, again: object) -> None:
+        if again is not None and not self._holds(data, again):
+            raise DatasetFault(
+                f"{type(self.dataset).__name__} gave two different samples for index {position}, "
+                "so a cache would repeat one of them in every epoch. Move the random part to "
+                "Cached(..., transform=), which runs on every read."
+            )
+
+    def _holds(self, data: Encoded, sample: object) -> bool:
+        theirs = encoded(sample, "sample", 0)
+        return theirs == data or is_same(self._decode(bytearray(data)), self._decode(theirs))
+
+    def _kept(self, position: int, sample: object, data: Encoded) -> object:
         self._store.put(position, data)
         # The dataset may still hold the sample itself.
-        return sample if self.transform is None else self.transform(self._decode(data))
+        return sample if self.transform is None else self._decode(data)
 
 
 def _checked_limit(limit: float | None) -> int:

@@ -56,7 +56,7 @@ class Call:
         self._is_pending.acquire()
 
     def finish(self, result: Result) -> None:
-        if self._is_watched:
+        if self._is_watched and not isinstance(result.value, (int, float, str, bytes)):
             self.witness = Witness(result.value)
         self.result, self.task = result, None
         self._is_pending.release()
@@ -103,7 +103,7 @@ class Calls:
     """Makes calls in the order in which they were asked for, at most `count` at a time."""
 
     def __init__(self, count: int) -> None:
-        self._count = count
+        self.count = count
         self._slots = asyncio.Semaphore(count)
         self._queue = queue.SimpleQueue[Call | None]()
         self._threads = 0
@@ -118,7 +118,7 @@ class Calls:
             return calls
         for call in calls:
             self._queue.put(call)
-        for _ in range(min(len(calls), self._count - self._threads)):
+        for _ in range(min(len(calls), self.count - self._threads)):
             _start_thread(functools.partial(_work, self._queue))
             self._threads += 1
         return calls

@@ -6,14 +6,20 @@ that follows the read is therefore the same as without the option.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
-from ..rng.accessors import GLOBALS
+from ..errors import DatasetFault
+from ..foreign.open_files import require_no_unguarded_file
+from ..foreign.transforms import TransformSeeder
+from ..rng.accessors import generator_accessor
+from ..rng.seeding import global_marks
 from .calls import Call, Calls, Result
+from .deferred import Deferred, has_transform, read_deferred
 from .host import Abandoned, Host
 from .rows import Places, RowReader, is_listed, note_index
 from .samples import Read
@@ -23,9 +29,6 @@ Waiting = Callable[[], None] | None
 
 # How often a reader that waits for a sample looks for new tasks, and for the end of the loop.
 _POLL_SECONDS = 0.005
-# Reading the global generators costs as much as a small batch. So this many batches are watched at
-# first, and afterwards one in this many.
-_WATCHED_BATCHES = 32
 
 
 class ConcurrentRowReader(RowReader):
@@ -41,6 +44,10 @@ class ConcurrentRowReader(RowReader):
         super().__init__(dataset, host, goes_on)
         self._calls, self._while_waiting, self._batches = calls, while_waiting, 0
         self._begun: dict[Hashable, list[Call]] = {}
+        self._defers, self._seeder = (
+            host.must_repeat and has_transform(dataset),
+            TransformSeeder(dataset),
+        )
         weakref.finalize(self, _cancel, self._begun.values())
 
     def close(self) -> None:
@@ -50,6 +57,8 @@ class ConcurrentRowReader(RowReader):
         if ticket not in self._begun:
             dataset, inner = self._way_to(keys, one_by_one)
             method = dataset.__getitems__ if inner is None else dataset.__getitem__
+            if self._defers and inner is not None:
+                method = functools.partial(read_deferred, dataset)
             arguments = [keys] if inner is None else inner
             self._begun[ticket] = self._calls.start(method, arguments, self._to_watch)
             self._to_watch -= len(arguments)
@@ -63,11 +72,10 @@ class ConcurrentRowReader(RowReader):
         one_by_one: bool = False,
     ) -> Read:
         keys = keys if is_listed(keys) or getattr(self._base, "__getitems__", None) else list(keys)
+        indices, self._batches = keys if indices is None else indices, self._batches + 1
+        before = self._generator_states()
         self.expect(ticket, keys, one_by_one)
-        calls, indices = self._begun[ticket], keys if indices is None else indices
-        self._batches += 1
-        is_due = self._batches < _WATCHED_BATCHES or self._batches % _WATCHED_BATCHES == 0
-        before = GLOBALS.peek(GLOBALS) if is_due and self._host.is_seeded else None
+        calls = self._begun[ticket]
         try:
             self._look_around()
             if self._way_to(keys, one_by_one)[1] is None:
@@ -78,13 +86,35 @@ class ConcurrentRowReader(RowReader):
             return Read((), indices, error=error)
         finally:
             _cancel([self._begun.pop(ticket)])
-        if before is not None and before != GLOBALS.peek(GLOBALS):
-            self._host.context.warn(
-                "concurrent draws",
-                "the dataset draws from the global random generators, which concurrent_reads= "
-                "makes it do in no fixed order, so seed= cannot repeat its batches. Draw in "
-                "batch_transform= or collate_fn, or from a generator seeded with the index.",
+        if self._batches == 1 and self._calls.count > 1:  # It may open its file at the first read.
+            require_no_unguarded_file(self._dataset, "concurrent_reads=")
+        if before != self._generator_states():
+            raise DatasetFault(
+                "the dataset draws random numbers, which concurrent_reads= makes it do in no fixed "
+                "order, so seed= cannot repeat its batches. Draw them in the transform= of Records "
+                "or Cached, as in Cached(dataset, limit=0, transform=augment), or in "
+                "batch_transform=."
             )
+        return self._finished(read) if self._defers and read.error is None else read
+
+    def _generator_states(self) -> object:
+        if not self._host.must_repeat:
+            return None
+        own = [generator_accessor(each).peek() for each in self._seeder.generators()]
+        return global_marks(), own
+
+    def _finished(self, read: Read) -> Read:
+        """Run the transforms here, in order and under the batch's seed."""
+        failures = read.failures = read.failures or {}
+        for at, sample in enumerate(read.samples if type(read.samples) is list else ()):
+            if type(sample) is Deferred:
+                try:
+                    read.samples[at] = sample.finish(sample.record)
+                except Exception as error:
+                    note_index(error, read.indices[at])
+                    if not self._goes_on:
+                        return Read((), read.indices, error=error)
+                    read.samples[at], failures[at] = None, error
         return read
 
     def _look_around(self) -> None:
@@ -106,12 +136,12 @@ class ConcurrentRowReader(RowReader):
             results.append(result)
             if isinstance(result.error, Exception):
                 note_index(result.error, indices[at])
-                if not self._goes_on:
+                if not self._goes_on or isinstance(result.error, DatasetFault):
                     if self._while_waiting is None:  # The dataset's state may be asked for next.
                         deque(map(self._result, calls), maxlen=0)
                     return Read((), indices, error=result.error)
                 failures[at] = result.error
-        if calls and calls[0].witness is not None:
+        if any(call.witness for call in calls):
             self._require_unchanged(calls)
         stamps = [0.0, *itertools.accumulate(result.seconds for result in results)]
         timer.note_batch(stamps, indices)

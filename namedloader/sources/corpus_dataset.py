@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ..collate.budget import Budget, Sizing
-from ..notices import notify
+from ..notices import warn
 from ..state.lane_position import LanePosition, Lanes, Stage
 from .corpus import Corpus
 from .host import Host
@@ -50,7 +50,7 @@ def _samples_of(lane: Lane, corpus: Corpus) -> Iterator[object]:
             error = lane.skipped[-1].exception
             if sum(each[0] == name for each in lane.broken) > corpus.max_broken(name):
                 raise error from error.__cause__
-            notify(f"the rest of a file is left out, from {lane.skipped[-1].index!r}: {error!r}")
+            warn(f"the rest of a file is left out, from {lane.skipped[-1].index!r}: {error!r}")
 
 
 def corpus_of(dataset: object) -> Corpus | None:

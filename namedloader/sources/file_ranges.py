@@ -59,7 +59,7 @@ class FileSource(RangeSource):
         self._readers, self._transforms = map(
             TransformSeeder, (self.files.read, self.files.transform)
         )
-        self._has_transforms = self._transforms.has_transforms()
+        self._has_transforms = self._transforms.is_needed()
         self._first_index, self.totals = passes.number << SOURCE_SHIFT, ScanTotals()
         self.cursors: list[FileCursor] = []
 

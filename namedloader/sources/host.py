@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from ..collate.context import CollateContext, Destination
 from ..foreign.transforms import TransformSeeder
+from ..notices import Warn
 from ..rng.generators import SavedGlobalRng
 from ..rng.seeding import SampleSeeds, Seeded, seed_globals
 from ..state.position import Task
@@ -30,15 +31,14 @@ class Host:
     """The defaults serve a source that is read outside our loader."""
 
     status: WorkerStatus = field(default_factory=lambda: [0, IDLE])
-    context: CollateContext = field(
-        default_factory=lambda: CollateContext(Destination.CALLER, lambda key, text: None)
-    )
+    context: CollateContext = field(default_factory=lambda: CollateContext(Destination.CALLER))
     is_private: bool = False  # Whether it has a process, and so the global generators, to itself.
-    is_seeded: bool = False
+    must_repeat: bool = False  # Whether `seed=` has asked for the same batches in every run.
     saved_rng: SavedGlobalRng = field(default_factory=SavedGlobalRng)
     coming: Coming = tuple
     transforms: TransformSeeder = field(default_factory=lambda: TransformSeeder(None))
     timer: SampleTimer = field(default_factory=SampleTimer)
+    warn: Warn = lambda key, text: None
     sample_seeds: SampleSeeds | None = None  # For the present task of a corpus.
 
     def seeding(self, seed: int, indices: object = None) -> AbstractContextManager[object]:

@@ -64,11 +64,8 @@ class Source:
 
     @property
     def dataset_to_seed(self) -> object:
-        """The dataset whose transforms are seeded for each batch, or None.
-
-        With `concurrent_reads=`, several samples are made at once, so the loader cannot seed them.
-        """
-        return None if self.concurrent_reads else self.dataset
+        """The dataset whose own generators are seeded for each batch, or None."""
+        return self.dataset
 
     @property
     def repeated_samples(self) -> int:

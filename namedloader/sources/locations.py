@@ -38,9 +38,9 @@ def location_of(dataset: Any, index: int) -> Location:
     if hasattr(dataset, "__len__") and index >= len(dataset):
         raise IndexError(f"index {index} is out of range for {len(dataset):,} samples.")
     reading = getattr(type(dataset), "__getitem__", None)
-    if reading is Records.__getitem__:
+    if reading is Records.__getitem__ and isinstance(dataset, Records):
         return Location(None, *dataset._locate(index))
-    if reading is Cached.__getitem__:
+    if reading is Cached.__getitem__ and isinstance(dataset, Cached):
         return location_of(dataset.dataset, index)
     if reading is data.Subset.__getitem__:
         inner = int(dataset.indices[index])

@@ -15,6 +15,7 @@ from typing import Any, SupportsIndex
 from torch.utils.data import Dataset
 
 from ..errors import add_note
+from .deferred import Transforming
 from .files.listing import FilesArgument, list_files, relative_paths
 from .formats.extensions import format_of
 from .store.entries import entry_folder
@@ -23,7 +24,7 @@ from .store.indexer import summaries_of
 from .store.storage_forms import UserRecords, built_in_form
 
 
-class Records(Dataset[Any]):
+class Records(Transforming, Dataset[Any]):
     """A map-style dataset over JSON lines, text lines, Parquet, tars or any other files.
 
     Each file is indexed once. The records are numbered through the files in sorted order.
@@ -66,14 +67,17 @@ class Records(Dataset[Any]):
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def __getitem__(self, index: SupportsIndex) -> Any:
+    def _record(self, index: SupportsIndex) -> object:
         indexed, number = self._find(index)
-        record = indexed.form.load(open_records(indexed), number)
+        return indexed.form.load(open_records(indexed), number)
+
+    def _transformed(self, index: SupportsIndex, record: object) -> object:
         if self.transform is None:
             return record
         try:
             return self.transform(record)
         except Exception as error:
+            indexed, number = self._find(index)
             add_note(error, f"transform= raised this for record {number} of {indexed.file.name}.")
             raise
 

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
+from ..errors import DatasetFault
 from ..state.digests import crc_of_items
-
-
-class Refilled(ValueError):
-    """No sample of such a source can be trusted, so this is never skipped."""
 
 
 class Witness:
@@ -17,7 +14,7 @@ class Witness:
 
     def require_unchanged(self, who: str) -> None:
         if crc_of_items([self.sample], 0, every=True) != self._crc:
-            raise Refilled(
+            raise DatasetFault(
                 f"{who} has changed a sample that it gave earlier, as happens when it fills one "
                 "array or dict anew each time. Make it give a copy, as in array.copy()."
             )

@@ -52,7 +52,7 @@ class RowSource(RangeSource):
         super().__init__(passes)
         self._corpus, dataset = source.corpus, source.corpus.sources[passes.number]
         self._rows, self._chosen = row_reader(dataset, host, calls, goes_on=True), lanes.keys
-        self._transforms = TransformSeeder(None if calls else dataset)
+        self._transforms = TransformSeeder(dataset)
         self._seed = passes.seed if source.seeds_reads else None
         # Threads share one dataset, so no state describes a block of one thread.
         self._holder = state_holder(dataset) if source.seeds_reads else None

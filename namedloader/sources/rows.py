@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from time import perf_counter
 from typing import Any, Protocol, TypeGuard
 
-from ..errors import add_note
+from ..errors import DatasetFault, add_note
 from ..foreign.wrappers import behind_subsets, inner_indices
 from .host import Host
 from .refills import Witness
@@ -120,7 +120,7 @@ class RowReader:
                 samples.append(dataset[key])
             except Exception as error:
                 note_index(error, indices[len(samples)])
-                if not self._goes_on:
+                if not self._goes_on or isinstance(error, DatasetFault):
                     return Read((), indices, error=error)
                 failures[len(samples)] = error
                 samples.append(None)

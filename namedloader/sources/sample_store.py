@@ -22,7 +22,6 @@ from .shared_file import SharedFile
 T = TypeVar("T")
 
 _HEADER = struct.Struct("<QQ")  # The bytes of all samples, and their count.
-_WARNED_AT = _HEADER.size
 # A sample's offset and size, twice over, so that an entry which is read half written shows it.
 _ENTRY = struct.Struct("<4Q")
 _SHORTAGES = (errno.ENOSPC, errno.ENOMEM, errno.EFBIG, errno.EDQUOT)
@@ -60,15 +59,6 @@ class SampleStore:
     def usage(self) -> tuple[int, int]:
         """The bytes of all samples, and their count."""
         return _HEADER.unpack(self._padded(0, _HEADER.size))
-
-    def claim_warning(self) -> bool:
-        """True for the first caller in any process."""
-        return bool(self._exclusively(self._claim_warning))
-
-    def _claim_warning(self) -> bool:
-        is_first = self._padded(_WARNED_AT, 1) == b"\0"
-        self._file.write(_WARNED_AT, b"\1")
-        return is_first
 
     def _padded(self, offset: int, size: int) -> bytes:
         return os.pread(self._file.descriptor, size, offset).ljust(size, b"\0")

@@ -8,11 +8,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
-from ..errors import START_AFRESH
+from ..errors import START_AFRESH, DatasetFault
 from ..state.lane_position import Share
 from .files import remote
 from .formats.streaming import Raw
-from .refills import Refilled, Witness
+from .refills import Witness
 from .shard_files import Files, RawRecords, may_pass
 
 # A record's number, its size, its data, and the `checked` and `crc` of its block.
@@ -99,7 +99,7 @@ class Scan:
         first, block, totals = self.count, list[Raw](), self._totals
         try:
             self._fill(block)
-        except Refilled:
+        except DatasetFault:
             raise
         except Exception as error:
             self.failure, self.has_ended = error, True

@@ -27,7 +27,7 @@ class _Descriptor(io.FileIO):
 class SharedFile:
     """Bytes at offsets. Forked processes inherit it, and spawned ones get it as it is pickled."""
 
-    # The loader warns of open files among a dataset's attributes, but this one uses no position.
+    # The loader refuses open files among a dataset's attributes, but this one uses no position.
     __slots__ = ("_owner", "descriptor")
 
     def __init__(self, handle: Any = None) -> None:

@@ -21,7 +21,7 @@ from ..tensor.base import is_dense
 from ..tensor.carriers import names_of
 from ..tensor.containers import Kind, Path, is_opaque, items_of, kind_of
 from ..tensor.names import Names
-from ..tensor.parts import loses_metadata_if_named, plain_data
+from ..tensor.parts import can_be_named, plain_data
 
 MOST_CLASSES = 100
 MOST_ITEMS = 32  # Of a list or tuple, that are looked at as fields.
@@ -140,7 +140,7 @@ class Measurer:
         return None
 
     def _tensor(self, tensor: Tensor, path: Path, name: str) -> Measure:
-        names, can_name = names_of(tensor), not loses_metadata_if_named(tensor)
+        names, can_name = names_of(tensor), can_be_named(tensor)
         with subclasses_disabled():
             if tensor.is_nested or tensor.is_meta:
                 return Measure(path, _form("object", name))

@@ -43,6 +43,18 @@ def holds_numbers(array: Any) -> bool:
     return array.dtype.kind in "biufc"
 
 
+def unmasked(array: Any) -> Any:
+    """Return a masked array with NaN for its masked values, and any other array as it is."""
+    if not (isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array)):
+        return array
+    if array.dtype.kind not in "fc":
+        raise ValueError(
+            f"it is a masked array of {array.dtype}, which has no NaN for the masked values. "
+            "Convert it to floats, or choose a value with array.filled(value)."
+        )
+    return array.filled(np.nan)
+
+
 def from_array(array: Array) -> torch.Tensor:
     """A tensor over the array's memory, or over a copy if torch cannot describe its layout."""
     try:

@@ -18,6 +18,8 @@ NAMES_ATTRIBUTE = "_names"
 class HasNames(Tensor):
     # None on a tensor that torch made for us, as by as_subclass().
     _names: Names | None = None
+    # The class of another library that it also has, such as torchvision's Mask.
+    _library: type[Tensor] | None = None
 
 
 Named = TypeVar("Named", bound=HasNames)

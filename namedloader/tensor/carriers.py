@@ -12,18 +12,20 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from .._torch_private import subclasses_disabled
-from ..notices import notify
 from . import native
-from .arrays import from_array, is_data_array
+from .arrays import from_array, is_data_array, unmasked
 from .base import as_named, is_adoptable, operand_names
 from .containers import map_leaves
 from .named_tensor import NamedTensor
 from .names import Name, Names, blank, settled, validated, visible, with_ellipsis_filled
-from .parts import is_tv_tensor, loses_metadata_if_named, metadata_of, plain_data, type_is_lost
+from .parts import can_be_named, is_foreign, metadata_of, plain_data
+from .subclasses import as_class, named_class
 
 
 def named(data: Tensor | npt.ArrayLike, *names: Name | EllipsisType | Names) -> NamedTensor:
     """Return a tensor or array as a :class:`NamedTensor` that shares its memory.
+
+    Another library's subclass, such as torchvision's ``Mask``, keeps its type and its metadata too.
 
     Give one name for each dimension, or ``None`` to leave one unnamed. ``...`` stands for the
     dimensions that are not listed, and one tuple, such as ``y.names``, for its items. Data that
@@ -43,15 +45,10 @@ def named(data: Tensor | npt.ArrayLike, *names: Name | EllipsisType | Names) -> 
     tensor, current = _tensor_and_names(data)
     cls = tensor._own_class() if isinstance(tensor, NamedTensor) else NamedTensor
     is_eager = not (is_dynamo_compiling() or is_exporting())
+    cls = named_class(type(tensor)) if is_eager and is_foreign(tensor) else cls
     with subclasses_disabled():
         source = native.stripped(tensor) if is_eager and native.has_names(tensor) else tensor
         result = as_named(cls, source, _chosen(names, current, tensor.ndim))
-    if is_eager and is_tv_tensor(tensor):
-        notify(
-            f"{type_is_lost(tensor)} Name it after the last transform: with the loader's names=, "
-            "or as named(x.as_subclass(torch.Tensor), ...).",
-            stacklevel=3,
-        )
     if is_eager and vars(tensor):
         vars(result).update(metadata_of(tensor).of_a_result().attributes or {})
     return result
@@ -59,10 +56,10 @@ def named(data: Tensor | npt.ArrayLike, *names: Name | EllipsisType | Names) -> 
 
 def _tensor_and_names(data: Any) -> tuple[Tensor, Names | None]:
     if isinstance(data, Tensor):
-        if not is_dynamo_compiling() and loses_metadata_if_named(data) and not is_adoptable(data):
+        if not is_dynamo_compiling() and not (can_be_named(data) or is_adoptable(data)):
             raise TypeError(
-                f"cannot name a {type(data).__name__}: its own metadata would be lost. "
-                "Convert it with .as_subclass(torch.Tensor) first if you do not need that."
+                f"cannot name a {type(data).__name__}, which only wraps other tensors. Convert it "
+                "to an ordinary tensor first."
             )
         names = own_names(data)
         return data, names if isinstance(data, NamedTensor) or any(names) else None
@@ -73,7 +70,7 @@ def _tensor_and_names(data: Any) -> tuple[Tensor, Names | None]:
             f"named() takes a tensor or an array, not {type(data).__name__}. "
             "Convert it with torch.as_tensor() first."
         )
-    return from_array(np.asarray(data)), None
+    return from_array(np.asarray(unmasked(data))), None
 
 
 def _chosen(names: tuple[Any, ...], current: Names | None, ndim: int) -> Names:
@@ -109,7 +106,7 @@ def names_of(tensor: Tensor) -> Names:
 
 
 def unnamed(batch: Any) -> Any:
-    """Return a tensor or nested batch with plain tensors that share its memory."""
+    """Return a tensor or nested batch without names. Its tensors share their memory."""
     if isinstance(batch, Tensor):
         return _unnamed_leaf(batch)
     return map_leaves(_unnamed_leaf, batch)
@@ -118,6 +115,8 @@ def unnamed(batch: Any) -> Any:
 def _unnamed_leaf(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
+    if isinstance(value, NamedTensor) and not is_dynamo_compiling() and value._library:
+        return as_class(value, value._library)
     data = plain_data(value)
     if not (is_dynamo_compiling() or is_exporting()) and data is not value:
         vars(data).update(metadata_of(value).of_a_result().attributes or {})

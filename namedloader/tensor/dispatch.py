@@ -75,13 +75,13 @@ def dispatch(cls: type[HasNames], func: Any, types: Any, args: Args, kwargs: Kwa
         if operation is None:
             return _run_without_rule(cls, func, args, kwargs)
         if operation.is_subscript and isinstance(args[1], dict):
-            args = (args[0], _subscript(operand_names(args[0]), args[1]), *args[2:])
+            args = (args[0], subscript(operand_names(args[0]), args[1]), *args[2:])
         if native.AVAILABLE and not is_dynamo_compiling():
             args = converted(args, lambda tensor: _from_native(cls, tensor))
         return run(cls, operation, func, args, kwargs, plan(operation, args, kwargs))
 
 
-def _subscript(names: Names, by_name: dict[str, object]) -> tuple[object, ...]:
+def subscript(names: Names, by_name: dict[str, object]) -> tuple[object, ...]:
     chosen = {position(names, name): item for name, item in by_name.items()}
     return tuple([chosen.get(i, slice(None)) for i in range(len(names))])
 
@@ -223,9 +223,14 @@ def _for_output(names: Any, index: int) -> Any:
     return names
 
 
+def names_of_output(answer: Any, index: int, ndim: int) -> Names:
+    """Return what a rule's answer says of one of the tensors that the operation returns."""
+    return _fitted(_for_output(answer, index), ndim)
+
+
 def named_result(cls: type[HasNames], result: Any, names: Any, inputs: list[Tensor]) -> Any:
     if isinstance(result, Tensor):
-        fitted = _fitted(_for_output(names, 0), result.ndim)
+        fitted = names_of_output(names, 0, result.ndim)
         for tensor in inputs:
             if result is tensor:
                 if isinstance(tensor, HasNames) and operand_names(tensor) == fitted:
@@ -270,7 +275,7 @@ def _run_into(
             unified(operand_names(target), incoming)
     result = func(*args, **kwargs)
     for i, target in enumerate(targets):
-        _name_target(cls, target, _fitted(_for_output(names, i), target.ndim))
+        _name_target(cls, target, names_of_output(names, i, target.ndim))
     return out if isinstance(out, Tensor) else result
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._torch_private import PARAMETER_FLAG, subclasses_disabled
+from .._torch_private import PARAMETER_FLAG, has_own_dispatch, subclasses_disabled
 from . import native
 from .base import NAMES_ATTRIBUTE, HasNames, adopt, alias, operand_names
 from .names import Names
@@ -103,23 +103,21 @@ def is_foreign(tensor: Tensor) -> bool:
     return type(tensor) not in PLAIN_TYPES and not isinstance(tensor, HasNames)
 
 
-def loses_metadata_if_named(tensor: Tensor) -> bool:
-    """Any other library's type may, except torchvision's labels for images, videos and masks."""
-    return is_foreign(tensor) and not (is_tv_tensor(tensor) and has_only_names(tensor))
+def library_class(tensor: Tensor) -> type[Tensor] | None:
+    """Return the class that it has from another library, whether it is named or not."""
+    if isinstance(tensor, HasNames):
+        return tensor._library
+    return type(tensor) if is_foreign(tensor) else None
+
+
+def can_be_named(tensor: Tensor) -> bool:
+    """A subclass that wraps other tensors, as DTensor does, has no memory for a named view."""
+    return not (is_foreign(tensor) and has_own_dispatch(type(tensor)))
 
 
 def is_tv_tensor(value: object, kind: str = "TVTensor") -> bool:
     """Whether it has one of the types by which torchvision's transforms tell what to do."""
     return isinstance(value, getattr(sys.modules.get("torchvision.tv_tensors"), kind, ()))
-
-
-def type_is_lost(tensor: Tensor) -> str:
-    """What to say of a tv_tensor that is named. A class that was both would be wrong: torchvision
-    drops the names in each transform, and our operations would make every result an image."""
-    return (
-        f"a named tensor is no longer a tv_tensors.{type(tensor).__name__}, so torchvision's "
-        "transforms may pass it over, or treat it as an image."
-    )
 
 
 def has_only_names(tensor: Tensor) -> bool:

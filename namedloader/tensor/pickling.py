@@ -26,6 +26,7 @@ from .merging import without_marks
 from .named_tensor import NamedTensor
 from .names import firm, validated, visible, yielding
 from .parts import PLAIN_TYPES, TensorMetadata, metadata_of, plain_data, transformed, with_metadata
+from .subclasses import named_class
 
 FORMAT_VERSION = 1
 _YIELDING_NAMES = "_yielding_names"
@@ -113,7 +114,7 @@ def reduce_tensor(tensor: Tensor, metadata: TensorMetadata | None = None) -> Red
         data = data.new_empty(0, dtype=torch.uint8).set_(data.untyped_storage())
     carrier: str | type[Tensor] | None
     if issubclass(cls, NamedTensor):
-        label, carrier = "tensor", "named" if cls is NamedTensor else cls
+        label, carrier = "tensor", "named" if cls is NamedTensor else cls._library or cls
     else:
         label, carrier = _TYPE_LABELS[cls], None if names is None else "native"
     names = without_marks(names)
@@ -141,8 +142,9 @@ def restore_tensor(version: int, *contents: Any) -> Tensor:
         cls = _TYPES[label]
     else:
         cls = NamedTensor if carrier in ("named", "native") else carrier
-        if not (isinstance(cls, type) and issubclass(cls, NamedTensor)):
+        if not (isinstance(cls, type) and issubclass(cls, Tensor)):
             raise pickle.UnpicklingError(f"the stored tensor's type {carrier!r} is not known.")
+        cls = cls if issubclass(cls, NamedTensor) else named_class(cls)
         if label == "parameter":  # It had native names, which this torch lacks.
             attributes = {**(attributes or {}), PARAMETER_FLAG: True}
     if requires_grad:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from ..collate.orders import Order
 from ..sources.samples import Counts, Skipped
 from ..sources.timing import Slow
 from ..state.lane_position import LaneReport
@@ -24,6 +25,13 @@ Outcome = Literal[
 ]
 
 
+class Findings(NamedTuple):
+    """What the main process must compare with what the other workers have found."""
+
+    orders: list[Order]
+    stream: int | None  # A fingerprint of the first samples, which must differ from the others'.
+
+
 @dataclasses.dataclass(slots=True)
 class Delivery:
     """A worker's answer to a task."""
@@ -37,7 +45,7 @@ class Delivery:
     send_seconds: float = 0
     slowest: Slow | None = None
     warnings: dict[str, str] | None = None  # Texts, by a key under which each is shown once.
-    fingerprints: dict[str, int] | None = None  # Of what should differ between workers.
+    findings: Findings | None = None
     changes: Changes | None = None  # To the dataset's position, by this batch.
     is_filler: bool = False
     lane: LaneReport | None = None
@@ -67,6 +75,13 @@ class Delivery:
         return delivery
 
     def fail(self, error: BaseException) -> None:
+        if isinstance(error, StopIteration):  # The loop would take it for the epoch's end.
+            cause, notes = error, " ".join(getattr(error, "__notes__", []))
+            error = RuntimeError(
+                f"__getitem__ or collate_fn raised StopIteration. {notes} Raise another exception "
+                "there, or give next() a default."
+            )
+            error.__cause__ = cause
         self.outcome, self.error, self.batch = "failure", error, None
 
 

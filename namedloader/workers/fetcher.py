@@ -15,6 +15,7 @@ from ..batching.reader import Inspector
 from ..collate.collator import collate_for_loader, specs_of
 from ..collate.context import Allocator, CollateContext, Destination
 from ..collate.index import FILLER, index_array, lists_samples, with_index
+from ..collate.orders import Orders
 from ..collate.transformed import transformed
 from ..errors import add_note
 from ..foreign.transforms import TransformSeeder
@@ -23,7 +24,8 @@ from ..sources.host import UNSEEDED, Coming, Host
 from ..sources.samples import Read
 from ..sources.status import COLLATING, PLACE, TASK, WorkerStatus, shown
 from ..state.position import Start, Task
-from .delivery import Delivery
+from .delivery import Delivery, Findings
+from .duplicates import StreamWatch
 from .interface import Recipe
 
 
@@ -48,29 +50,31 @@ class Fetcher:
         # Not a method of ours: the cycle would keep the dataset until the next collection.
         self.warn = functools.partial(_warn, self._warned, self._warnings)
         destination = Destination.OUR_WORKER if is_private else Destination.OUR_LOADER
+        self._orders = Orders()
         # A transform may keep a batch to mix it with the next, and shared memory is reused.
         allocate = allocate if batching.batch_transform is None else None
-        self._context = CollateContext(destination, self.warn, allocate)
+        self._context = CollateContext(destination, allocate, orders=self._orders)
         saved_rng = SavedGlobalRng() if saved_rng is None else saved_rng
-        self._transforms = TransformSeeder(source.dataset_to_seed, batching.functions)
+        self._transforms = seeder_of(recipe)
         host = Host(
             status,
             self._context,
             is_private,
-            batching.is_seeded,
+            batching.must_repeat,
             saved_rng,
             coming,
             self._transforms,
+            warn=self.warn,
         )
         self._reader, self._timer = batching.reader(source, batching, host), host.timer
-        may_repeat = is_private or batching.is_seeded
-        self._watch = recipe.watch(source, batching) if recipe.watch and may_repeat else None
+        self._watch = StreamWatch() if recipe.compares_streams else None
 
     def begin(self, start: Start) -> Delivery:
         """Return the report, which the caller must pass on if the start wants one."""
         self._run, self._reported = start.run, start.position
         self._warned.clear()
         self._transforms.forget()
+        self._is_first_task = True
         self._reader.restore(start)
         self._timer.reset()
         report = Delivery(start.run, -1, self._worker, "report")
@@ -80,28 +84,35 @@ class Fetcher:
         """An exception of the dataset's or of collation is part of the delivery."""
         self._status[TASK] = task.number
         delivery = Delivery(self._run, task.number, self._worker)
-        if self._watch is not None:
-            self._watch.before()
         if (randomness := self._reader.randomness(task)) is UNSEEDED and self._watch is None:
             self._make(task, delivery)
             return self._completed(delivery)
         with randomness:
-            read = self._make(task, delivery)
+            read, stream = self._make(task, delivery), None
             if self._watch is not None:
-                delivery.fingerprints = self._watch.after(read.samples if read else (), not read)
+                stream = self._watch.after(read.samples if read else (), not read)
                 self._watch = None if self._watch.is_done else self._watch
-            return self._completed(delivery)
+            if not (self._is_first_task and self._has_new_generators()):
+                return self._completed(delivery, stream)
+        return self.fetch(task)
+
+    def _has_new_generators(self) -> bool:
+        """A dataset may make its generator as it is first read. That batch is then made again."""
+        self._is_first_task = False
+        return not self._source.has_position and self._transforms.finds_more()
 
     def close(self) -> None:
         self._reader.close()
 
-    def _completed(self, delivery: Delivery) -> Delivery:
+    def _completed(self, delivery: Delivery, stream: int | None = None) -> Delivery:
         position = self._reader.snapshot()
         delivery.lane = self._reader.lane_report()
         if position is not None:
             delivery.changes, self._reported = position.changes_since(self._reported), position
         if self._warnings:
             self.add_warnings(delivery)
+        if self._orders.news or stream is not None:
+            delivery.findings, self._orders.news = Findings(self._orders.news, stream), []
         return delivery
 
     def add_warnings(self, delivery: Delivery) -> None:
@@ -131,8 +142,6 @@ class Fetcher:
             self._fill(task, delivery)
         if read.error is not None:
             delivery.fail(read.error)
-            if isinstance(read.error, StopIteration):
-                self.warn("StopIteration", _early_end(read.error))
         delivery.slowest, delivery.skipped = timer.slowest, None if task.is_filler else read.skipped
         delivery.read_seconds = timer.call_seconds or read_at - began
         timer.slowest, timer.call_seconds = None, 0.0
@@ -153,6 +162,7 @@ class Fetcher:
             failed = context.failed_checks = {} if batching.max_skipped else None
             try:
                 if batching.collator is None:
+                    context.indices, context.extents = indices, None
                     delivery.batch = batching.collate_fn(samples)
                 else:
                     context.indices = indices
@@ -216,6 +226,10 @@ def _extended(items: Sequence[object], count: int) -> Sequence[object]:
     return [*items, *itertools.islice(itertools.cycle(items), count)] if count else items
 
 
+def seeder_of(recipe: Recipe) -> TransformSeeder:
+    return TransformSeeder(recipe.source.dataset_to_seed, recipe.batching.functions)
+
+
 def seed_data_pipe(dataset: object, seed: int | None) -> None:
     if isinstance(dataset, IterDataPipe) and seed is not None:
         graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(seed))
@@ -226,11 +240,3 @@ def _warn(warned: set[str], waiting: dict[str, str], key: str, text: str) -> Non
     if key not in warned:
         warned.add(key)
         waiting[key] = text
-
-
-def _early_end(error: StopIteration) -> str:
-    return (
-        "a StopIteration from __getitem__ or collate_fn ends the epoch early. "
-        f"{' '.join(getattr(error, '__notes__', []))} Raise another exception there, or give "
-        "next() a default."
-    )

@@ -7,8 +7,6 @@ that are open read-only are separated: writers to a log rely on sharing the offs
 from __future__ import annotations
 
 import contextlib
-import io
-import logging
 import os
 import stat
 import sys
@@ -16,15 +14,13 @@ import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..foreign.search import reachable
+from ..foreign.open_files import held_files
 
 if sys.platform != "win32":  # Windows cannot fork, and has no such module.
     import fcntl
 
 # Opening an entry here opens its file anew, even one that was deleted or renamed.
 _DESCRIPTORS = "/proc/self/fd"
-_WRAPPERS = ((io.TextIOWrapper, "buffer"), (io.BufferedReader, "raw"), (io.BufferedRandom, "raw"))
-_STDOUT_AND_STDERR = (1, 2)
 
 
 class _OpenFile(NamedTuple):
@@ -51,27 +47,27 @@ def record_file_offsets() -> None:
     _recorded.offsets = dict(_read_only_files())
 
 
-def separate_file_offsets(dataset: object) -> str | None:
+def separate_file_offsets(dataset: object) -> list[object]:
     """Call in a forked worker before any of the user's code, so that no worker moves a shared
-    offset. Return a warning if `dataset` holds a readable file that still shares one."""
+    offset. Return the dataset's file objects that still share one."""
     separated = set()
     for file, offset in _read_only_files():
-        with contextlib.suppress(OSError):  # The warning below covers it.
+        with contextlib.suppress(OSError):  # `require_no_shared_file` covers it.
             _reopen(file.descriptor, _recorded.offsets.get(file, offset))
             separated.add(file.descriptor)
     _recorded.offsets = {}
-    shared: dict[int, str] = {}
-    for path, value in reachable([("dataset", dataset)], _is_for_logging):
-        descriptor = _descriptor_of(value)
-        if descriptor is not None and descriptor not in separated and _is_read_from(descriptor):
-            shared.setdefault(descriptor, path)
-    if not shared:
-        return None
-    return (
-        f"{', '.join(shared.values())}: a file that was opened before the workers were forked "
-        "shares its position among them, so they may read each other's bytes. Open it in the "
-        "worker, on first use or in worker_init_fn. On Linux, opening it read-only is enough."
-    )
+    return [file for _, file, descriptor in held_files(dataset) if descriptor not in separated]
+
+
+def require_no_shared_file(dataset: object, shared: list[object]) -> None:
+    """Call after `worker_init_fn`, which may have opened the files again."""
+    for path, file, _ in held_files(dataset) if shared else ():
+        if any(file is each for each in shared):
+            raise ValueError(
+                f"{path} is a file that was opened before the workers were forked. They share its "
+                "position, so they could read each other's bytes. Open it in the worker, on first "
+                "use or in worker_init_fn. On Linux, opening it read-only is enough."
+            )
 
 
 def _read_only_files() -> Iterator[tuple[_OpenFile, int]]:
@@ -105,28 +101,3 @@ def _reopen(descriptor: int, offset: int) -> None:
         os.dup2(fresh, descriptor, inheritable=os.get_inheritable(descriptor))
     finally:
         os.close(fresh)
-
-
-def _is_for_logging(value: object) -> bool:
-    return issubclass(type(value), (logging.Logger, logging.Handler))
-
-
-def _descriptor_of(value: object) -> int | None:
-    """The descriptor behind one of Python's file objects. No method of a subclass is run."""
-    try:
-        for wrapper, inner in _WRAPPERS:
-            if issubclass(type(value), wrapper):
-                value = vars(wrapper)[inner].__get__(value)
-        return int(vars(io.FileIO)["fileno"](value))
-    except (TypeError, ValueError, AttributeError):  # It is no file, or a closed or detached one.
-        return None
-
-
-def _is_read_from(descriptor: int) -> bool:
-    """Whether it is a regular file that can be read, and does not look like a log."""
-    try:
-        flags, mode = _flags(descriptor), os.fstat(descriptor).st_mode
-    except OSError:  # It was closed behind its file object's back.
-        return False
-    is_log = flags & os.O_ACCMODE == os.O_WRONLY or flags & os.O_APPEND
-    return stat.S_ISREG(mode) and not is_log and descriptor not in _STDOUT_AND_STDERR

@@ -17,7 +17,6 @@ from ..batching.reader import Batching
 from ..sources.kinds import Source
 from ..state.position import Start, Task
 from .delivery import Delivery
-from .duplicates import Watch
 
 # How long a worker may take over its last task when it is stopped.
 STOP_SECONDS = 5.0
@@ -35,7 +34,7 @@ class Staffing:
     timeout: float
     context: Any  # A multiprocessing context, or the module.
     init_fn: Callable[[int], None] | None
-    watch: type[Watch] | None  # It notices workers that repeat each other.
+    compares_streams: bool  # Whether each worker must be seen to read a share of its own.
     target: torch.device | None = None
     pins_for: torch.device | None = None
 
@@ -55,7 +54,7 @@ class Recipe(NamedTuple):
     source: Source
     batching: Batching
     worker_init_fn: Callable[[int], None] | None
-    watch: type[Watch] | None
+    compares_streams: bool
 
 
 class Activity(NamedTuple):

@@ -14,9 +14,8 @@ from typing import NamedTuple, cast
 
 from torch.utils.data import IterDataPipe, MapDataPipe
 
-from .._torch_private import become_worker, shard_data_pipe
+from .._torch_private import become_worker, forget_asking, shard_data_pipe
 from ..errors import add_note
-from ..notices import send_notices_to
 from ..sources.status import IDLE, PLACE, SENDING, STARTING, WorkerStatus, shown
 from ..state.lane_position import Joining
 from ..state.position import Start, Task
@@ -25,8 +24,8 @@ from ..transport.failures import note_unsendable_field, without_unsendable_attri
 from ..transport.memory import Source
 from ..transport.worker_end import HungUp, WorkerEnd
 from .delivery import Delivery
-from .fetcher import Fetcher, seed_data_pipe
-from .file_offsets import separate_file_offsets
+from .fetcher import Fetcher, seed_data_pipe, seeder_of
+from .file_offsets import require_no_shared_file, separate_file_offsets
 from .inbox import Inbox, Request
 from .interface import Recipe
 from .memory_watch import MemoryWatch
@@ -83,15 +82,13 @@ class _Loop:
         pickled = end.receive_bytes() if given is None else bytearray()
         try:
             self._recipe = self._unpickled(pickled) if given is None else given.value
-            shared_files = (
-                None if given is None else separate_file_offsets(self._recipe.source.dataset)
-            )
+            dataset = self._recipe.source.dataset
+            shared = [] if given is None else separate_file_offsets(dataset)
             self._fetcher = self._set_up(self._recipe)
-            send_notices_to(self._fetcher.warn)
-            if shared_files is not None:
-                self._fetcher.warn("shared files", shared_files)
+            if identity.workers > 1:
+                require_no_shared_file(dataset, shared)
         except Exception as error:
-            self._failure = error
+            self._fetcher, self._failure = None, error
 
     def _unpickled(self, pickled: bytearray) -> Recipe:
         try:
@@ -108,8 +105,13 @@ class _Loop:
         if isinstance(recipe.source.dataset, (IterDataPipe, MapDataPipe)):
             rank, world_size = recipe.source.pipe_ranks
             shard_data_pipe(world_size, rank, number)
+        if (
+            recipe.source.is_indexed
+        ):  # Or each worker, in each epoch, would repeat the same numbers.
+            seeder_of(recipe).seed_for_good(base_seed + number)
         if recipe.worker_init_fn is not None:
             recipe.worker_init_fn(number)
+        forget_asking()
         return Fetcher(
             recipe, number, self._status, self._end.pool.allocate, coming=self._inbox.coming
         )

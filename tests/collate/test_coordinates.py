@@ -6,28 +6,19 @@ import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 
-from namedloader import NamedCollate, NamedDataLoader
-from support import warned
+from namedloader import CollateError, NamedCollate, NamedDataLoader, named, named_collate
 
 
 def along(labels, values=None, dim="lat"):
     return xr.DataArray(np.array(labels if values is None else values), {dim: labels}, dim)
 
 
-def collated(samples, **options):
-    with warned() as texts:
-        return NamedCollate(**options)(samples), texts
-
-
-def test_the_same_labels_are_aligned_with_one_warning(workers):
-    samples = [{"t": along(lat)} for lat in ([60, 0, -60], [-60, 0, 60], [0, 60, -60])] * 2
-    with warned() as texts:
-        batches = list(NamedDataLoader(samples, 3, num_workers=workers))
-    assert [batch["t"].tolist() for batch in batches] == [[[60, 0, -60]] * 3] * 2
-    (text,) = texts
-    assert all(part in text for part in ("['t']", "labels of sample", ".sortby('lat')"))
-    assert samples[1]["t"].values.tolist() == [-60, 0, 60]
-    assert collated([sample["t"].sortby("lat") for sample in samples])[1] == []
+def test_an_input_and_its_target_give_the_loss_that_xarray_gives(workers):
+    north_first = along([60.0, 0.0, -60.0])
+    sample = {"x": north_first, "y": north_first.sortby("lat")}
+    (batch,) = NamedDataLoader([sample] * 2, 2, num_workers=workers)
+    assert ((batch["x"] - batch["y"]) ** 2).mean() == ((sample["x"] - sample["y"]) ** 2).mean() == 0
+    assert sample["y"].values.tolist() == [-60, 0, 60]
 
 
 LABELS = {
@@ -39,35 +30,58 @@ LABELS = {
 
 
 @given(st.data())
-def test_any_order_of_labels_and_dimensions(data):
+def test_the_fields_of_a_sample_in_any_order_of_labels(data):
     cube = xr.DataArray(np.arange(72.0).reshape(4, 3, 3, 2), LABELS, list(LABELS))
     orders = {dim: data.draw(st.permutations(range(n))) for dim, n in cube.sizes.items()}
     other = cube.isel(orders).transpose(*data.draw(st.permutations(cube.dims)))
-    batch, _ = collated([other, cube, other])
-    assert batch.tolist() == [other.values.tolist()] * 3
+    first, second = named_collate([(other, cube)] * 2)
+    assert first.tolist() == second.align_as(first).tolist() == [other.values.tolist()] * 2
 
 
-def test_datasets_strings_and_a_stacked_index():
-    first = xr.Dataset({"t": along([1, 2]), "name": along([1, 2], ["a", "b"])})
-    batch, _ = collated([first, first.isel(lat=[1, 0])[["name", "t"]]])
-    assert batch["t"].tolist() == [[1, 2]] * 2
-    assert [list(names) for names in batch["name"]] == [["a", "b"]] * 2
+def test_strings_and_a_stacked_index_are_aligned():
+    batch = named_collate([{"t": along([1, 2]), "name": along([2, 1], ["b", "a"])}])
+    assert (batch["t"].tolist(), list(batch["name"][0])) == ([[1, 2]], ["a", "b"])
     cells = (along([1, 2]) * along([3, 5], dim="lon")).stack(cell=("lat", "lon"))
-    assert collated([cells, cells[::-1]])[0].tolist() == [[3, 5, 6, 10]] * 2
+    assert named_collate([(cells, cells[::-1])])[1].tolist() == [[3, 5, 6, 10]]
 
 
-def test_labels_that_differ_only_by_rounding():
+def test_labels_that_differ_only_by_rounding_are_aligned():
     down, up = np.linspace(0.7, -0.7, 15), np.linspace(-0.7, 0.7, 15, dtype=np.float32)
-    batch, _ = collated([along(down), along(up)])
-    torch.testing.assert_close(batch[0], batch[1], atol=1e-6, rtol=0)
+    first, second = named_collate([(along(down), along(up))])
+    torch.testing.assert_close(first, second.double(), atol=1e-6, rtol=0)
+
+
+def test_a_field_without_labels_makes_alignment_ambiguous():
+    sample = {"x": along([1, 2, 3]), "y": along([3, 2, 1]), "weights": np.ones(3)}
+    with pytest.raises(CollateError, match=r"\['weights'\] has no labels.*sortby\('lat'\)"):
+        named_collate([sample])
+    assert named_collate([sample | {"y": sample["y"].sortby("lat")}])["y"].tolist() == [[1, 2, 3]]
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ([60, 0, -60], [-60, 0, 60]),
+        ([0, 90, 180], [180, 0, 90]),
+        ([0, 1, 2], [3, 2, 1]),
+        (["u", "v"], ["v", "u"]),
+    ],
+    ids=["flipped", "rolled", "other window", "variables"],
+)
+def test_samples_with_labels_in_two_orders_are_refused(workers, batch_size, labels):
+    samples = [along(each, range(len(each))) for each in labels]
+    with pytest.raises(CollateError, match=r"(?s)sample 1 .*sample 0 .*sortby.*drop_vars"):
+        list(NamedDataLoader(samples, batch_size, num_workers=workers))
+    for mended in ([s.sortby("lat") for s in samples], [s.drop_vars("lat") for s in samples]):
+        batches = list(NamedDataLoader(mended, batch_size, num_workers=workers))
+        assert torch.cat(batches).tolist() == [each.values.tolist() for each in mended]
 
 
 @pytest.mark.parametrize(
     "labels",
     [
         ([0, 1, 2], [1, 2, 3]),
-        ([0, 1, 2], [3, 2, 1]),
-        ([1e9, 1e9 + 1], [1e9 + 2, 1e9 + 1]),
         ([1, 1, 2], [2, 1, 1]),
         (["a", "b"], ["c", "a"]),
         (["1", "2"], [2, 1]),
@@ -76,18 +90,18 @@ def test_labels_that_differ_only_by_rounding():
 )
 def test_different_labels_stay_as_they_are(labels):
     samples = [along(each, range(len(each))) for each in labels]
-    batch, texts = collated(samples)
-    assert (batch.tolist(), texts) == ([list(range(len(labels[0])))] * 2, [])
+    assert named_collate(samples).tolist() == [list(range(len(labels[0])))] * 2
 
 
-def test_each_window_takes_the_order_of_its_first_sample():
-    samples = [along([0, 1]), along([7, 6, 5]), along([5, 6, 7]), xr.Variable("lat", [9, 8])]
-    batch, _ = collated(samples, pad="lat")
-    assert batch.tolist() == [[0, 1, 0], [7, 6, 5], [7, 6, 5], [9, 8, 0]]
+def test_windows_of_several_lengths_are_padded():
+    samples = [along([0, 1]), along([5, 6, 7]), xr.Variable("lat", [9, 8])]
+    assert NamedCollate(pad="lat")(samples).tolist() == [[0, 1, 0], [5, 6, 7], [9, 8, 0]]
 
 
-def test_another_order_in_a_later_batch_gets_a_warning():
-    with warned() as texts:
-        batches = list(NamedDataLoader([along([1, 2]), along([2, 1])], names=("lat",)))
-    assert [batch.tolist() for batch in batches] == [[[1, 2]], [[2, 1]]]
-    assert ["an earlier batch" in text for text in texts] == [True]
+def test_dimensions_in_two_orders_need_names(workers):
+    field = named(torch.arange(4.0).view(2, 2), "lat", "lon")
+    samples = [field, field.transpose(0, 1)]
+    with pytest.raises(CollateError, match="names="):
+        list(NamedDataLoader(samples, num_workers=workers))
+    first, second = NamedDataLoader(samples, num_workers=workers, names=("lat", "lon"))
+    assert first.tolist() == second.tolist() == [field.tolist()]

@@ -193,7 +193,6 @@ def test_a_plain_first_sample_does_not_hide_names():
         ({"b": ("x", "y")}, r"'b', which no sample has.*'a'"),
         ({"text": ("x",)}, r"\['text'\].*not an array"),
         ({"named": ("u",)}, r"\['named'\].*\('v',\).*\('u',\).*rename"),
-        ({"foreign": ("x",)}, r"\['foreign'\].*Foreign.*metadata"),
         (("x", "y"), "Mirror it"),
     ],
 )
@@ -202,7 +201,6 @@ def test_bad_names_option(names, message):
         "a": torch.ones(2, 2),
         "text": "t",
         "named": named(torch.ones(2), "v"),
-        "foreign": torch.ones(2).as_subclass(Foreign),
     }
     with pytest.raises(CollateError, match=message):
         NamedCollate(names=names)([sample, sample])

@@ -100,10 +100,10 @@ def test_every_sample_can_be_cut_from_a_concatenation(carrier, case, in_worker):
 
 
 def test_fields_share_one_size_and_have_their_own_values(workers):
-    samples = [{"ids": t, "labels": t[1:], "id": 0} for t in steps(3, 2)]
+    samples = [{"ids": t, "labels": t + 1, "id": 0} for t in steps(3, 2)]
     batch = collated(samples, workers, pad=Pad("time", value={"labels": -100}))
     assert batch["ids"].tolist() == [[1, 2, 3], [1, 2, 0]]
-    assert batch["labels"].tolist() == [[2, 3, -100], [2, -100, -100]]
+    assert batch["labels"].tolist() == [[2, 3, 4], [2, 3, -100]]
     assert batch["id"].tolist() == [0, 0]
 
 

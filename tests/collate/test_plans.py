@@ -92,7 +92,7 @@ def test_a_kept_plan_gives_what_stock_does(series):
         expected = None
         with contextlib.suppress(Exception):
             expected = default_collate(samples)
-        if expected is not None:
+        if expected is not None and len(samples[-1]) == len(expected):  # Stock drops extra keys.
             assert_same(collate(samples), expected)
 
 

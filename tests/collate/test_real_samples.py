@@ -49,13 +49,16 @@ def test_an_image_and_its_mask_stay_turned_alike(load):
 
 
 @pytest.mark.parametrize("carrier", CARRIERS)
-def test_a_transposition_in_some_samples_gets_a_warning(load, carrier):
-    square = with_names(carrier, torch.ones(3, 3), "h", "w")
-    (text,) = load([{"image": square}, {"image": square.transpose(0, 1)}])[1]
-    assert "field ['image']: only some samples have 'h' and 'w' swapped" in text
-    assert load([square.transpose(0, 1)] * 2, names=("h", "w"))[1] == []
-    cube = with_names(carrier, torch.ones(2, 3, 3), "c", "h", "w")
-    assert load([cube, cube.align_to("h", "w", "c")])[1] == []
+def test_a_transposed_image_is_not_parted_from_its_plain_mask(load, carrier):
+    plain = torch.arange(9).view(3, 3)
+    image = with_names(carrier, plain, "h", "w")
+    with pytest.raises(CollateError, match=r"\['mask'\] has the same sizes.*named\(\).*rename"):
+        load([{"image": image, "mask": plain}, {"image": image.transpose(0, 1), "mask": plain.T}])
+    renamed = image.transpose(0, 1).rename("h", "w")
+    (images, masks), texts = load([(image, plain), (renamed, plain.T)])
+    assert (images.tolist(), masks[1].tolist(), texts) == (masks.tolist(), plain.T.tolist(), [])
+    (images, masks), _ = load([(image, image), (image.transpose(0, 1), image.transpose(0, 1))])
+    assert images.tolist() == masks.tolist() == [plain.tolist()] * 2
 
 
 @pytest.mark.parametrize("option", ["pad", "concat"])
@@ -70,26 +73,22 @@ def test_an_empty_sample_decides_neither_dtype_nor_rank(load, option, empty, at)
     assert (batch["boxes"].dtype, batch["boxes"].shape[-2:]) == (torch.half, (2, 4))
 
 
-TEXTS = [{"ids": [11, 12, 13], "keep": [1, 1, 1]}, {"ids": [14], "keep": [1]}]
+TEXTS = [{"ids": [11, 12, 13], "mask": [1, 1, 1]}, {"ids": [14], "mask": [1]}]
 
 
-def test_a_value_that_fills_a_mask_gets_a_warning(load):
-    batch, (text,) = load(TEXTS, names={...: ("time",)}, pad=Pad("time", value=50))
-    assert batch["keep"].tolist() == [[1, 1, 1], [1, 50, 50]]
-    assert "['ids'] but also ['keep']" in text
-    assert "value={'ids': 50}" in text
-    batch, texts = load(TEXTS, names={...: ("time",)}, pad=Pad("time", value={"ids": 50}))
-    assert (batch["ids"][1].tolist(), batch["keep"][1].tolist(), texts) == (
-        [14, 50, 50],
-        [1, 0, 0],
-        [],
-    )
+def test_a_value_that_would_fill_a_mask_is_refused(load):
+    with pytest.raises(CollateError, match=r"\['mask'\]: it looks like a mask.*{'ids': 50}"):
+        load(TEXTS, names={...: ("time",)}, pad=Pad("time", value=50))
+    batch, _ = load(TEXTS, names={...: ("time",)}, pad=Pad("time", value={"ids": 50}))
+    assert (batch["ids"][1].tolist(), batch["mask"][1].tolist()) == ([14, 50, 50], [1, 0, 0])
 
 
-def test_fields_of_one_sample_that_differ_in_length_get_a_warning(load):
+def test_fields_of_one_sample_that_differ_in_length_need_two_names(load):
     samples = [{"ids": [5] * 5, "labels": [5] * 3}]
-    (text,) = load(samples, names={...: ("time",)}, pad="time")[1]
-    assert "['labels']: dimension 'time' has size 3 in sample 0, but 5 in field ['ids']" in text
+    with pytest.raises(CollateError, match=r"size 3 in sample 0, but 5 in field \['ids'\]"):
+        load(samples, names={...: ("time",)}, pad="time")
+    batch, _ = load(samples, names={"ids": ("a",), "labels": ("b",)}, pad=["a", "b"])
+    assert (batch["ids"].shape, batch["labels"].shape) == ((1, 5), (1, 3))
 
 
 def forecast(steps):
@@ -110,11 +109,13 @@ def test_xarray(load, workers):
     assert load([variable], names=("x", "lead time"))[0].names == ("batch", "x", "lead time")
 
 
-def test_a_masked_array_gets_a_warning(load):
-    (text,) = load([{"depth": np.ma.masked_equal([1, -9999], -9999)}])[1]
-    assert "['depth'] is a masked array" in text
-    assert "filled" in text
-    assert load([np.ma.masked_equal([1, 2], -9999)])[1] == []
+@pytest.mark.parametrize("names", [None, ("x",)])
+def test_masked_values_become_nan_or_an_error(load, names):
+    depths = [np.ma.masked_equal(row, -9999) for row in ([1.0, 2.0], [3.0, -9999.0])]
+    assert load(depths, names=names)[0].nan_to_num(7).tolist() == [[1, 2], [3, 7]]
+    with pytest.raises(CollateError, match=r"sample 1, it is a masked array of int64.*filled"):
+        load([each.astype(np.int64) for each in depths], names=names)
+    assert load([np.ma.masked_equal([1, 2], -9999)], names=names)[0].tolist() == [[1, 2]]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Samples that stock collation gets wrong, or refuses without saying where."""
 
 import pathlib
-import warnings
 
 import numpy as np
 import pytest
@@ -51,20 +50,14 @@ def test_named_copies_no_other_array():
     assert named(array, "x").data_ptr() == array.ctypes.data
 
 
-def test_an_extra_key_is_reported_once(workers):
-    samples = [{"a": 1}, {"a": 2, "b": 3}] * 4
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        batches = list(NamedDataLoader(samples, 2, num_workers=workers))
-    assert [list(batch) for batch in batches] == [["a"]] * 4
-    assert [str(w.message).split(":")[0] for w in caught if "dropped" in str(w.message)] == [
-        "field ['b'] is dropped"
-    ]
-
-
-def test_an_extra_key_is_reported_by_the_bare_function():
-    with pytest.warns(UserWarning, match=r"\['b'\] is dropped"):
-        named_collate([{"a": 1}, {"a": 2, "b": 3}])
+def test_an_extra_key_is_an_error(workers):
+    samples = [{"a": 1}, {"a": 2, "b": 3}]
+    with pytest.raises(KeyError, match=r"sample 1 has the key 'b', which sample 0 lacks.*as_list"):
+        list(NamedDataLoader(samples, 2, num_workers=workers))
+    (batch,) = NamedDataLoader(samples, 2, num_workers=workers, as_list="b")
+    assert batch["b"] == [None, 3]
+    with pytest.raises(KeyError, match="sample 1 of the batch has the key 'b'"):
+        named_collate(samples)
 
 
 def test_a_missing_key_names_the_sample(load):

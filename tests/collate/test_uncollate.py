@@ -30,7 +30,6 @@ SIZE = st.integers(0, 3)
     st.booleans(),
 )
 @settings(max_examples=400)
-@pytest.mark.filterwarnings("ignore:uncollate.. has split")
 def test_it_inverts_collation(carrier, sizes, parts, side, rounding, batch_dim, time_major):
     def sample(steps, nodes, edges):
         ends = torch.randint(nodes, (2, edges))
@@ -59,6 +58,10 @@ def test_it_inverts_collation(carrier, sizes, parts, side, rounding, batch_dim, 
         options["concat"].append(Concat("edge", lengths="_edge", positions="_place"))
     if time_major and "text" in parts:
         options["names"] = {"ids": ("time", batch_dim, "f")}
+        if "pair" in parts:  # Otherwise its batch dimension could be the first or the second.
+            options["names"]["pair"] = [(None,), None]
+            for each in samples:
+                each["pair"][0] = with_names(carrier, each["pair"][0], None)
     options["as_list"] = [key for key in ("target", "words") if key in samples[0]]
 
     batch = NamedCollate(**options)(samples)

@@ -1,6 +1,5 @@
 """What uncollate does when the lengths are for another size, or a field has no names."""
 
-import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
@@ -53,9 +52,9 @@ def test_scaled_lengths_cut_it_right():
     assert shapes(output, w=sizes, h=sizes) == expected
 
 
-def test_lengths_that_do_not_know_the_padded_size_get_a_warning():
+def test_lengths_that_do_not_know_the_padded_size_are_refused():
     images, sizes, _ = padded()
-    with pytest.warns(UserWarning, match="size 14 along 'h', but the longest of h= is 7"):
+    with pytest.raises(CollateError, match="size 14 along 'h', but the longest of h= is 7"):
         uncollate(F.interpolate(images, scale_factor=2), h=sizes[:, 0])
 
 
@@ -80,15 +79,17 @@ def test_lengths_cannot_undo_padding_on_the_left():
     assert torch.equal(uncollate(images, h=mask, w=mask)[2], IMAGES[2])
 
 
-@pytest.mark.parametrize("constant", [torch.ones(2), np.ones(2)])
-def test_an_unnamed_field_in_a_named_batch_gets_a_warning(constant):
-    with pytest.warns(UserWarning, match=r"batch\['weights'\] only because the first size is 2"):
-        uncollate({"x": named(torch.ones(2), "batch"), "weights": constant})
+def test_an_unnamed_field_that_has_two_possible_batch_dimensions_is_refused():
+    batch = {"x": named(torch.ones(3, 2), "time", "batch"), "scores": torch.eye(2)}
+    with pytest.raises(CollateError, match=r"batch\['scores'\].*Name that dimension 'batch'"):
+        uncollate(batch)
+    batch["scores"] = named(torch.tensor([[1, 2], [3, 4]]), None, "batch")
+    assert uncollate(batch)[0]["scores"].tolist() == [1, 3]
 
 
-def test_a_batch_with_all_its_names_or_none_gets_no_warning():
+def test_plain_labels_are_split_without_a_warning():
     samples = [{"x": torch.ones(3), "y": 1, "file": "a"}] * 2
     with warned() as texts:
-        for names in (None, {"x": ("f",), "y": ()}):
+        for names in (None, {"x": ("f",)}, {"x": ("f",), "y": ()}):
             assert len(uncollate(NamedCollate(names=names)(samples))) == 2
     assert texts == []

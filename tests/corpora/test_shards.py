@@ -274,11 +274,12 @@ def test_a_subclass_with_its_own_iter_is_an_ordinary_stream(tmp_path):
     assert ids(NamedDataLoader(Even(write_files(tmp_path, [7]), read_lines), 3)) == [0, 2, 4, 6]
 
 
-def test_ranks_that_do_not_divide_it_get_a_warning(tmp_path, monkeypatch):
+def test_ranks_that_do_not_divide_it_are_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.warns(UserWarning, match="reads the whole corpus"):
-        assert len(ids(NamedDataLoader(shards(tmp_path, [9]), 3))) == 9
+    with pytest.raises(ValueError, match=r"whole corpus.*ranks=\(0, 1\)"):
+        list(NamedDataLoader(shards(tmp_path, [9]), 3))
+    assert len(ids(NamedDataLoader(shards(tmp_path, [9]), 3, ranks=(0, 1)))) == 9
 
 
 @pytest.mark.parametrize(

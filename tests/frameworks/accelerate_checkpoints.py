@@ -111,18 +111,10 @@ def check_without_a_state(folder):
     whole = values(loader)
     accelerator._dataloaders.clear()
     accelerator.save_state(folder / "somewhere")
-    accelerator.step = 2  # As after two batches under accumulate().
-    accelerator.save_state(folder / "within")
     accelerator.wait_for_everyone()
 
     accelerator, loader = training()
     accelerator.load_state(folder / "somewhere")
-    with pytest.warns(UserWarning, match="has no loader state"):
-        assert values(loader) == whole
-    accelerator, loader = training()
-    accelerator.load_state(folder / "within")
-    if not IS_RECENT:
-        accelerator.step = 2  # Accelerate 1.0 fails to load its own count on torch 2.6 and later.
     with pytest.raises(ValueError, match=r"has no loader state.*skip_first_batches"):
         values(loader)
     with warned() as texts:

@@ -152,7 +152,7 @@ def check_refusals():
             gathered(accelerator, uneven)
         uneven.end()
         dispatched = accelerator_with(dispatch_batches=True).prepare(DataLoader(range(8), 2))
-        with pytest.warns(UserWarning, match="leaves out good samples"):
+        with pytest.raises(ValueError, match="leave out good samples"):
             upgrade(dispatched, max_skipped=1)
 
 

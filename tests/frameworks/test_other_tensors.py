@@ -25,7 +25,8 @@ def test_monai(collate_fn, size, workers):
         {"image": MetaTensor(torch.randn(1, size), torch.eye(4) * i, {"file": f"{i}.nii"})}
         for i in (1, 2)
     ]
-    ours, theirs = (batch["image"] for batch in both(samples, workers, collate_fn=collate_fn))
+    ours, theirs = both(samples, workers, collate_fn=collate_fn)[0], list_data_collate(samples)
+    ours, theirs = ours["image"], theirs["image"]
     assert type(ours) is MetaTensor
     assert_same([ours.as_tensor(), ours.meta], [theirs.as_tensor(), theirs.meta])
     assert ours.is_batch == theirs.is_batch
@@ -44,8 +45,9 @@ def test_torchvision(collate_fn, workers):
     boxes = tv_tensors.BoundingBoxes([[0, 0, 1, 1]], format="XYXY", canvas_size=(4, 5))
     samples = [(tv_tensors.Image(torch.rand(3, 4, 5)), boxes)] * 2
     ours, theirs = both(samples, workers, collate_fn=collate_fn)
-    assert_same(ours, theirs)
-    if collate_fn is None:
-        assert ours[1].canvas_size == [(4, 5)] * 2
+    if collate_fn is None:  # Stock's batch has lost the types.
+        assert_same([each.as_subclass(torch.Tensor) for each in ours], theirs)
+        assert (type(ours[0]), ours[1].canvas_size) == (tv_tensors.Image, (4, 5))
     else:
+        assert_same(ours, theirs)
         assert ours[0][1].canvas_size == (4, 5)

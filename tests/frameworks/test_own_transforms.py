@@ -235,17 +235,19 @@ def test_in_a_mix_of_a_dataset_and_files(make, tmp_path):
 
 @pytest.mark.parametrize("make", [monai_crop, albumentations_crop, bare_monai_crop])
 @pytest.mark.parametrize("count", [1, 2])
-def test_without_a_seed_one_warning_asks_for_it(make, count, forks):
+def test_without_a_seed_workers_and_epochs_crop_differently(make, count, forks):
     loader = NamedDataLoader(Crops(make()), 2, num_workers=count)
     with warned() as texts:
-        list(loader), list(loader)
-    (text,) = texts
-    assert "dataset.transforms[0]" in text
-    assert "With seed=" in text
+        batches = [str(batch.tolist()) for _ in range(2) for batch in loader]
+    assert (len(set(batches)), texts) == (len(batches), [])
 
 
 def test_reads_that_overlap_cannot_be_seeded():
-    with warned() as texts:
+    with pytest.raises(ValueError, match="transform="):
         list(NamedDataLoader(Crops(albumentations_crop()), 2, seed=0, concurrent_reads=2))
-    (text,) = texts
-    assert "without concurrent_reads=" in text
+
+
+@pytest.mark.parametrize("make", [monai_crop, albumentations_crop, bare_monai_crop])
+def test_a_cache_refuses_to_freeze_their_crops(make):
+    with pytest.raises(ValueError, match="two different samples"):
+        list(NamedDataLoader(Cached(Crops(make())), 2))

@@ -8,7 +8,6 @@ import torch
 import torchvision
 import transformers
 from huggingface_hub.constants import HF_HOME
-from monai.data import MetaTensor
 from torch_geometric.data import Batch, Data
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -128,16 +127,6 @@ def test_like_pyg(workers):
     assert {key: value.tolist() for key, value in batch.items()} == {
         k: v.tolist() for k, v in theirs
     }
-
-
-@pytest.mark.parametrize("scale", [1, 2])
-def test_differing_affines_get_a_warning(scale, workers, monkeypatch):
-    # MONAI's own collate function registers itself here once it has run.
-    monkeypatch.delitem(torch.utils.data._utils.collate.default_collate_fn_map, MetaTensor, False)
-    samples = [{"scan": MetaTensor(torch.ones(2), torch.eye(4) * s)} for s in (1, scale)] * 2
-    with warned() as texts:
-        list(NamedDataLoader(samples, 2, num_workers=workers))
-    assert ["['scan']" in t and "list_data_collate" in t for t in texts] == [True] * (scale - 1)
 
 
 @pytest.mark.parametrize("module", [torchvision.transforms, v2])

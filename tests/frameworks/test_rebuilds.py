@@ -35,6 +35,7 @@ USES = {
     "batch_transform": {"batch_transform": doubled},
     "concurrent_reads": {"concurrent_reads": 2},
     "pack": {"pack": Pack("t", 4), "pad": None},
+    "lanes": {"pack": Pack("t", 4), "pad": None, "lanes": 2},
     "device": {"device": "cpu"},
     "num_workers": {"num_workers": "auto", "seed": 3},
 }

@@ -277,8 +277,7 @@ def own_state(case):
     for steps in (1, 2, 17):
         assert_resumes(case, Counting, steps)
     assert_resumes(case, Counting, 20, num_workers=2)
-    if case.name != "cached":  # The later loader's cache is empty, so it would count on.
-        assert_resumes(case, Counting, 20, seed=1)
+    assert_resumes(case, Counting, 20, seed=1)
 
 
 def skipping(case):
@@ -346,7 +345,7 @@ def makes_sense(feature, case):
         return not (case.is_stream or case.has_files)
     if feature in (set_epoch, own_state) and case.has_files:
         return False  # A file's `read` is a function, which has neither.
-    return case.name != "cached" or feature not in (set_epoch, seed)  # A sample is made once.
+    return case.name != "cached" or feature not in (set_epoch, seed, own_state)  # Samples repeat.
 
 
 @pytest.mark.parametrize(

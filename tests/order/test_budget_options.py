@@ -190,15 +190,15 @@ def test_a_float_total_of_elements(dataset):
     [{}, {"num_workers": 2}, {"pad": None, "concat": "time"}, {"pad": Pad("time", multiple_of=8)}],
     ids=str,
 )
-def test_stale_sizes_get_one_warning(options):
+def test_a_sample_larger_than_its_size_is_a_bad_sample(options):
     stale = SIZES.copy()
     stale[77] //= 2
-    loader = by_size(sizes=stale, **options)
-    with pytest.warns(UserWarning) as caught:
-        assert flat(groups(loader)) == flat(groups(loader)) == ALL
-    (warning,) = caught
-    wanted = f"sample 77 has size {SIZES[77]} along 'time', but Budget's sizes= says {stale[77]},"
-    assert wanted in str(warning.message)
+    wanted = f"sample 77 has size {SIZES[77]} along 'time', but Budget's sizes= says {stale[77]}"
+    with pytest.raises(CollateError, match=wanted):
+        groups(by_size(sizes=stale, **options))
+    with pytest.warns(UserWarning, match="sample 77 is skipped"):
+        found = groups(by_size(sizes=stale, max_skipped=1, **options))
+    assert flat(found) == [index for index in ALL if index != 77]
 
 
 def test_what_is_not_stale():

@@ -144,8 +144,8 @@ def test_a_sample_beyond_the_budget(dataset):
     assert kept == np.flatnonzero(SIZES.prod(axis=1) <= 1200).tolist()
 
 
-def test_sizes_given_as_width_and_height_get_a_warning():
-    with pytest.warns(UserWarning, match=r"along 'h' by 'w', but Budget's sizes= says \d+ by"):
+def test_sizes_given_as_width_and_height_are_refused():
+    with pytest.raises(RuntimeError, match=r"along 'h' by 'w', but Budget's sizes= says \d+ by"):
         list(by_area(sizes=SIZES[:, ::-1]))
 
 

@@ -115,22 +115,19 @@ def filler_that_cannot_be_sent():
     assert "cannot be pickled" in gathered(outcome)[0]
 
 
-def the_same_samples_get_a_warning():
-    def texts_of(sample, **options):
+def the_same_samples_are_an_error():
+    def steps(sample, **options):
         loader = loader_of((12, 12, 12), sample, **options)
-        with warned() as texts:
-            list(loader), list(loader)
-        return [text for text in texts if "ranks" in text]
+        return len(list(loader)), len(list(loader))
 
     for options in ({}, {"index": "id"}, {"uneven": "drop", **PERSISTENT}):
-        (text,) = texts_of(lambda n: n % 200, **options)
-        assert "ranks 0 and 2 the same samples" in text
-        assert texts_of(identity, **options) == texts_of(lambda n: 7, **options) == []
-        assert texts_of(lambda n: n if n % 100 > 1 else 0, **options) == []
-    unsplit = NamedDataLoader(Unsplit(), 2, ranks="auto", num_workers=2)
-    with warned() as texts:
-        list(unsplit)
-    assert sum("ranks 0 and 1 the same samples" in text for text in texts) == 1
+        with pytest.raises(RuntimeError, match="ranks 0 and 2 the same samples"):
+            steps(lambda n: n % 200, **options)
+        expected = steps(identity, **options)
+        assert steps(lambda n: 7, **options) == expected
+        assert steps(lambda n: n if n % 100 > 1 else 0, **options) == expected
+    with pytest.raises(RuntimeError, match="the same samples"):
+        list(NamedDataLoader(Unsplit(), 2, ranks="auto"))
 
 
 class Unsplit(IterableDataset):
@@ -318,7 +315,7 @@ SCENARIOS = [
     kept_ranks_differ,
     filler_is_like_a_batch,
     filler_that_cannot_be_sent,
-    the_same_samples_get_a_warning,
+    the_same_samples_are_an_error,
     one_rank_leaves,
     one_stream_raises,
     a_rank_keeps_the_iterator_that_it_has_left,

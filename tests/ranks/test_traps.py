@@ -1,5 +1,7 @@
 """Without `ranks=`, two ways of repeating data get one warning each."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.utils import data
@@ -59,6 +61,7 @@ def test_a_seed_that_gives_every_rank_the_same_indices(options, count, monkeypat
     with warned() as alone:
         list(loader)
     monkeypatch.setenv("RANK", "1"), monkeypatch.setenv("WORLD_SIZE", "2")
-    with warned() as texts:
+    refusal = pytest.raises(ValueError, match=r"would get the same indices.*ranks='auto'")
+    with warned() as texts, refusal if count else contextlib.nullcontext():
         list(loader), list(loader)
-    assert (alone, ["gets the same indices" in text for text in texts]) == ([], [True] * count)
+    assert alone == texts == []

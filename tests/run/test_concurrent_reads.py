@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.utils.data import BatchSampler, ChainDataset, ConcatDataset, Subset
 
-from namedloader import Budget, NamedDataLoader
+from namedloader import Budget, Cached, NamedDataLoader, Records
 from support import Calls, ids, said, warned
 
 PLACES = {
@@ -316,13 +316,42 @@ def test_threads_end_with_the_epoch():
 @needs_fork
 @pytest.mark.parametrize("place", ["inline", "process"])
 @pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(()), float])
-def test_global_draws_under_a_seed_get_one_warning(place, draw):
+def test_global_draws_under_a_seed_are_refused(place, draw):
     dataset = Calls(lambda index: time.sleep(0.002) or draw(), 12)
     loader = NamedDataLoader(dataset, 2, seed=0, concurrent_reads=4, **forked(PLACES[place]))
-    with warned() as texts:
-        list(loader), list(loader)
-    assert len(texts) == (draw is not float)
-    assert all("seed= cannot repeat" in text for text in texts)
+    if draw is float:
+        assert len(list(loader)) == 6
+    else:
+        with pytest.raises(ValueError, match="transform="):
+            list(loader)
+
+
+@needs_fork
+@pytest.mark.parametrize("place", ["inline", "process"])
+@pytest.mark.parametrize("kind", ["cached", "records", "subset"])
+def test_a_transform_runs_in_order_under_the_seed(place, kind, tmp_path):
+    def noisy(value):
+        return int(value) + random.random()
+
+    def values(**options):
+        (tmp_path / "a.txt").write_text("".join(f"{n}\n" for n in range(12)))
+        dataset = Cached(Calls(lambda n: time.sleep(0.003 * (n % 3)) or n, 12), transform=noisy)
+        if kind == "records":
+            dataset = Records(tmp_path / "a.txt", transform=noisy, cache=tmp_path / "index")
+        dataset = torch.utils.data.Subset(dataset, range(12)) if kind == "subset" else dataset
+        return ids(NamedDataLoader(dataset, 4, shuffle=True, seed=0, **options))
+
+    assert values(concurrent_reads=4, **forked(PLACES[place])) == values()
+
+
+def test_an_open_file_needs_a_lock(tmp_path):
+    (tmp_path / "a").write_bytes(bytes(range(8)))
+    dataset = Calls(int, 8)
+    with open(tmp_path / "a", "rb") as dataset.file:
+        with pytest.raises(ValueError, match=r"dataset\.file.*[Ll]ock"):
+            list(NamedDataLoader(dataset, concurrent_reads=2))
+        dataset.lock = threading.Lock()
+        assert len(list(NamedDataLoader(dataset, concurrent_reads=2))) == 8
 
 
 def test_draws_after_the_read_repeat_without_a_warning():

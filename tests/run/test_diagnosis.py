@@ -11,7 +11,6 @@ import threading
 import time
 
 import h5py
-import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, get_worker_info
@@ -184,44 +183,37 @@ class Stream(IterableDataset):
         return iter(self.items(get_worker_info().id))
 
 
-class Augmented(Calls):
-    def __init__(self, generator, draw):
-        self.length, self.transforms, self.draw = 8, [{"generator": generator}], draw
+class Whole(IterableDataset):
+    def __init__(self, items):
+        self.items = items
 
-    def __getitem__(self, index):
-        return float(self.draw(self.transforms[0]["generator"], index))
-
-
-def seed_own(worker):
-    get_worker_info().dataset.transforms[0]["generator"].manual_seed(worker)
-
-
-def draw(generator, index):
-    return torch.rand((), generator=generator)
+    def __iter__(self):
+        return iter(self.items())
 
 
 @pytest.mark.parametrize(
-    ("dataset", "init", "message"),
-    [
-        (Stream(lambda _: range(9)), None, "same data"),
-        (Stream(lambda _: [{"x": torch.full((2,), i)} for i in range(99)]), None, "same data"),
-        (Stream(lambda worker: range(worker, 9, 2)), None, None),
-        (Stream(lambda _: [0] * 9), None, None),
-        (Stream(lambda worker: [0, 1, 2, 3 + worker]), None, None),
-        (Augmented(torch.Generator(), draw), None, r"dataset.transforms[0]['generator']"),
-        (Augmented(np.random.default_rng(), lambda g, i: g.random(i + 1)[0]), None, "same random"),
-        (Augmented(np.random.RandomState(), lambda g, _: g.rand()), None, "same random"),
-        (Augmented(torch.Generator(), draw), seed_own, None),
-        (Augmented(torch.Generator(), lambda g, i: draw(g.manual_seed(i), i)), None, None),
-        (Augmented(np.random.RandomState(), lambda g, i: g.seed(i) or g.rand()), None, None),
-        (Augmented(np.random.default_rng(), lambda _, i: i), None, None),
-    ],
+    "items", [lambda: range(9), lambda: [{"x": torch.full((2,), i)} for i in range(99)]]
 )
-def test_workers_that_repeat_each_other(dataset, init, message):
-    loader = NamedDataLoader(dataset, 2, num_workers=2, worker_init_fn=init)
+def test_a_stream_that_every_worker_reads_whole_is_an_error(items):
+    with pytest.raises(RuntimeError, match=r"workers \d and \d the same samples.*get_worker_info"):
+        list(NamedDataLoader(Whole(items), 2, num_workers=2))
+    assert len(list(NamedDataLoader(Whole(items), None, num_workers=1))) == len(items())
+
+
+@pytest.mark.parametrize(
+    "stream",
+    [
+        Stream(lambda worker: range(worker, 9, 2)),
+        Stream(lambda worker: [*range(40), 40 + worker]),
+        Whole(lambda: [0] * 9),
+        Whole(lambda: torch.rand(9)),
+    ],
+    ids=["divided", "begins alike", "constant", "random"],
+)
+def test_other_streams_are_not_refused(stream):
     with warned() as texts:
-        list(loader), list(loader)
-    assert [message in text for text in texts] == ([True] if message else [])
+        assert len(list(NamedDataLoader(stream, None, num_workers=2))) >= 9
+    assert texts == []
 
 
 def stop_at_5(index):
@@ -229,12 +221,9 @@ def stop_at_5(index):
 
 
 def test_a_stop_iteration_from_getitem(workers):
-    with warned() as texts:
-        ours = ids(NamedDataLoader(Calls(stop_at_5, 9), 2, num_workers=workers))
-    assert ours == ids(DataLoader(Calls(stop_at_5, 9), 2)) == [[0, 1], [2, 3]]
-    (text,) = texts
-    assert "ends the epoch early" in text
-    assert "index 5" in text
+    with pytest.raises(RuntimeError, match=r"raised StopIteration.*index 5"):
+        list(NamedDataLoader(Calls(stop_at_5, 9), 2, num_workers=workers))
+    assert ids(DataLoader(Calls(stop_at_5, 9), 2)) == [[0, 1], [2, 3]]  # Stock loses the rest.
 
 
 @pytest.mark.parametrize("method", ["process", "thread"])

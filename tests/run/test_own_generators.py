@@ -1,4 +1,4 @@
-"""A generator that the dataset draws from, and that seed= does not reach."""
+"""A generator that a map-style dataset holds is reseeded in workers, and under seed=."""
 
 import functools
 import random
@@ -45,30 +45,37 @@ def run(dataset, **options):
 @pytest.mark.parametrize(
     ("kind", "count"), [*((kind, 0) for kind in KINDS), ("legacy", 1), ("torch", 2)]
 )
-def test_under_a_seed_it_gets_one_warning_unless_each_sample_seeds_it(kind, count):
-    (text,) = run(Noise(kind), seed=0, num_workers=count)[1]
-    assert "dataset.rng does not follow seed=" in text
-    assert run(Noise(kind, reseeds=True), seed=0, num_workers=count)[1] == []
-
-
-def test_without_a_seed_it_gets_one_only_where_its_numbers_repeat():
-    (first, second), (text,) = run(Noise("python"), num_workers=1)
-    assert first == second
-    assert "the same random numbers in every epoch" in text
-    for options in ({}, {"num_workers": 1, "persistent_workers": True}):
-        (first, second), texts = run(Noise("python"), **options)
-        assert (first != second, texts) == (True, [])
-
-
-def as_advised(index):
-    return np.random.default_rng(np.random.randint(2**31)).random()
-
-
-def test_the_advice_works():
-    assert "np.random.default_rng(np.random.randint(2**31))" in run(Noise("torch"), seed=0)[1][0]
-    (first, second), texts = found = run(Calls(as_advised, 8), seed=0)
+def test_under_a_seed_its_numbers_are_new_and_the_same_with_any_workers(kind, count):
+    (first, second), texts = found = run(Noise(kind), seed=0, num_workers=count)
     assert (len({*first, *second}), texts) == (16, [])
-    assert run(Calls(as_advised, 8), seed=0, num_workers=2) == found
+    assert found == run(Noise(kind), seed=0) != run(Noise(kind), seed=1)
+
+
+@pytest.mark.parametrize("options", [{"seed": 0}, {"num_workers": 2}])
+def test_a_dataset_that_seeds_it_for_each_sample_keeps_its_numbers(options):
+    assert run(Noise("python", reseeds=True), **options)[0][0] == list(
+        map(Noise("python", reseeds=True).__getitem__, range(8))
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_without_a_seed_workers_and_epochs_get_different_numbers(kind):
+    torch.manual_seed(0)
+    (first, second), texts = found = run(Noise(kind), num_workers=2)
+    assert (len({*first, *second}), texts) == (16, [])
+    torch.manual_seed(0)
+    assert run(Noise(kind), num_workers=2) == found
+
+
+def test_with_no_workers_and_no_seed_nothing_is_touched():
+    untouched = random.Random(0)
+    assert run(Noise("python"))[0] == [[untouched.random() for _ in range(8)] for _ in range(2)]
+
+
+def test_two_generators_that_were_seeded_alike_stay_in_step(workers):
+    image, mask = random.Random(1), random.Random(1)
+    dataset = Calls(lambda _: image.random() - mask.random(), 8)
+    assert run(dataset, seed=0, num_workers=workers)[0] == [[0] * 8] * 2
 
 
 def from_module(index):
@@ -100,22 +107,23 @@ class Lazy(Calls):
 
 
 @pytest.mark.parametrize(
-    ("dataset", "path"),
+    "dataset",
     [
-        (Calls(from_module, 8), "MODULE_RNG"),
-        (Calls(from_argument, 8), "in the defaults of from_argument()"),
-        (Calls(functools.partial(from_argument, rng=random.Random(1)), 8), "keywords['rng']"),
-        (Calls(from_closure(), 8), "enclosed"),
-        (Calls(np.random.default_rng(0).poisson, 8), "__self__"),
-        (OfTheClass(None, 8), "dataset.rng"),
-        (Lazy(None, 8), "dataset.rng"),
-        (ConcatDataset([[0.5] * 2] + [[]] * 99 + [Noise("python")]), "datasets[100].rng"),
-        (Mix({"a": (Noise("python"), 1)}), "sources['a'][0].rng"),
+        Calls(from_module, 8),
+        Calls(from_argument, 8),
+        Calls(functools.partial(from_argument, rng=random.Random(1)), 8),
+        Calls(from_closure(), 8),
+        Calls(np.random.default_rng(0).normal, 8),
+        OfTheClass(None, 8),
+        Lazy(None, 8),
+        ConcatDataset([[0.5] * 2] + [[]] * 99 + [Noise("python")]),
+        Mix({"a": (Noise("python"), 1)}),
     ],
 )
-def test_it_is_found_wherever_it_is_kept(dataset, path):
-    (text,) = run(dataset, seed=0)[1]
-    assert f"{path} does not follow" in text
+def test_it_is_found_wherever_it_is_kept(dataset):
+    (first, second), _ = found = run(dataset, seed=0)
+    assert first != second
+    assert run(dataset, seed=0) == run(dataset, seed=0, num_workers=2) == found
 
 
 def test_the_global_generators_and_the_loops_own_draws_get_no_warning():
@@ -147,7 +155,6 @@ def give_each_its_own(worker):
 def test_equal_runs_are_equal_whichever_worker_is_late(rng, init):
     def values(slow):
         loader = NamedDataLoader(Uneven(slow, rng), 2, seed=0, num_workers=2, worker_init_fn=init)
-        with pytest.warns(UserWarning, match="does not follow seed="):
-            return torch.cat(list(loader)).tolist()
+        return torch.cat(list(loader)).tolist()
 
     assert values(slow=0) == values(slow=2)

@@ -160,5 +160,5 @@ def test_assigning_an_option_is_not_ignored(cls):
     for name in ("seed", "max_skipped"):
         with pytest.raises(ValueError, match=f"{name} cannot be set"):
             setattr(loader, name, 2)
-    with pytest.warns(UserWarning, match="worker_method cannot be set"):
+    with pytest.raises(ValueError, match="worker_method cannot be set"):
         loader.worker_method = "thread"

@@ -51,6 +51,13 @@ class Label(torch.Tensor):
     pass
 
 
+@pytest.fixture(autouse=True)
+def unchecked(request, monkeypatch):
+    """A test that counts the samples that are made leaves out those that are made as a check."""
+    if "checked" not in request.node.name:
+        monkeypatch.setattr(Cached, "_is_checked", lambda *_: False)
+
+
 class Logged(Dataset):
     """Notes each index that it makes in a file, from whichever process."""
 
@@ -100,7 +107,8 @@ def test_each_sample_is_made_once_for_all_workers_and_epochs(cls, options, tmp_p
         for _ in range(3):
             assert values(loader) == list(range(100, 112))
     assert_same(cached[-1], filled(111))
-    assert cached.dataset.made() == list(range(12))
+    is_patched = options.get("multiprocessing_context", "fork") == "fork"
+    assert cached.dataset.made() == sorted([*range(12)] * (1 if is_patched else 2))
     assert not texts
     assert "12 of 12 samples" in repr(cached)
 
@@ -294,16 +302,33 @@ class Draws(Dataset):
 @pytest.mark.parametrize(
     "options", [{}, {"num_workers": 2}, {"num_workers": 2, "worker_method": "thread"}], ids=str
 )
-def test_a_dataset_that_draws_gets_one_warning(source, options):
-    loader = NamedDataLoader(Cached(Draws(source)), batch_size=2, **options)
-    with warned() as texts:
-        assert_same(list(loader), list(loader))
-    (text,) = [text for text in texts if "being cached" in text]
-    assert "Draws draws" in text and "transform=" in text
-    assert ("dataset.own" in text) == (source == "own")
+def test_a_checked_dataset_that_draws_is_refused(source, options):
+    loader = NamedDataLoader(Cached(Draws(source)), batch_size=2, max_skipped=99, **options)
+    with pytest.raises(ValueError, match=r"Draws gave two different samples.*transform="):
+        list(loader)
 
 
-def test_draws_of_a_transform_or_of_another_thread_get_no_warning():
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda index: np.random.default_rng().random(),
+        lambda index: random.random() if index % 10 == 7 else 0.0,
+        lambda index: np.random.default_rng().random() if index > 500 else 0.0,
+        lambda index: random.random() if index == 999 else 0.0,
+    ],
+    ids=["fresh generator", "one in ten", "second half", "one"],
+)
+def test_a_spread_of_samples_is_checked(make):
+    with pytest.raises(ValueError, match="two different samples"):
+        list(Cached(Calls(make, 1000)))
+
+
+def test_few_samples_are_checked(tmp_path):
+    cached = Cached(Logged(tmp_path, 2000), limit=1e9)
+    assert len(list(cached)) == 2000 < len(cached.dataset.made()) < 2100
+
+
+def test_draws_of_a_transform_or_of_another_thread_pass_when_checked():
     def make(index):
         thread = threading.Thread(target=torch.rand, args=(1,))
         thread.start()
@@ -319,7 +344,7 @@ def test_draws_of_a_transform_or_of_another_thread_get_no_warning():
     assert (first != second).all()
 
 
-def test_a_held_generator_that_decides_nothing_gets_no_warning():
+def test_a_held_generator_that_decides_nothing_passes_when_checked():
     class Always(Draws):
         def __getitem__(self, index):
             return index if self.own.random() < 1 else None  # As a transform with p=1 does.

@@ -126,21 +126,21 @@ def test_a_bare_descriptor_keeps_its_flags(path, is_inheritable):
 
 
 @pytest.mark.parametrize("mode", ["r+b", "w+"])
-def test_a_file_that_is_also_written_gets_one_warning(path, mode):
+def test_a_file_that_is_also_written_is_refused(path, mode):
     dataset = Calls(identity, 4)
     with open(path, mode) as file:
         dataset.parts = {"train": file}
-        (text,) = warnings_of(dataset)
-    assert text.startswith("dataset.parts['train']: ")
+        with pytest.raises(ValueError, match=r"dataset.parts\['train'\] is a file.*in the worker"):
+            list(loader_of(dataset))
 
 
-def test_a_system_with_no_proc_gets_a_warning(tmp_path, monkeypatch):
+def test_a_system_with_no_proc_refuses_an_open_file(tmp_path, monkeypatch):
     monkeypatch.setattr(file_offsets, "_DESCRIPTORS", str(tmp_path / "absent"))
     zipfile.ZipFile(tmp_path / "a.zip", "w").close()
     dataset = Calls(identity, 4)
-    with zipfile.ZipFile(tmp_path / "a.zip") as dataset.archive:
-        (text,) = warnings_of(dataset)
-    assert text.startswith("dataset.archive.fp: ")
+    refusal = pytest.raises(ValueError, match=r"dataset\.archive\.fp is a file")
+    with zipfile.ZipFile(tmp_path / "a.zip") as dataset.archive, refusal:
+        list(loader_of(dataset))
 
 
 def test_no_false_alarm(path):
