@@ -6,17 +6,18 @@ import time
 import tracemalloc
 from functools import partial
 
+import numpy as np
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
-from namedloader import NamedDataLoader
+from namedloader import Budget, NamedDataLoader
 
 from . import measure
 
 _BATCH_SIZE, _BILLION, _MANY = 32, 10**9, 1024
 
 
-def _shuffled(length, ranks):
-    return NamedDataLoader(range(length), _BATCH_SIZE, shuffle=True, seed=0, ranks=ranks)
+def _shuffled(length, ranks, **options):
+    return NamedDataLoader(range(length), _BATCH_SIZE, True, seed=0, ranks=ranks, **options)
 
 
 def _first_batch(make, state=None):
@@ -28,7 +29,7 @@ def _first_batch(make, state=None):
 
 def _state_before_the_last_batch():
     """Any rank's state resumes all, so one step of very many ranks stands for the whole epoch."""
-    loader = _shuffled(_BILLION, (0, _BILLION // _BATCH_SIZE - 1))
+    loader = _shuffled(_BILLION, (0, _BILLION // _BATCH_SIZE - 1), uneven="pad")
     next(iter(loader))
     return loader.state_dict()
 
@@ -44,14 +45,36 @@ def _seconds_and_megabytes(function, rounds):
 
 
 def _cpu_seconds_a_batch(loader, batches):
+    """From the second batch on, and with the first, for which a sampler draws its whole epoch."""
     start = time.process_time()
-    count = sum(1 for _ in itertools.islice(loader, batches))
-    return (time.process_time() - start) / count
+    next(iterator := iter(loader))
+    begun = time.process_time()
+    count = sum(1 for _ in itertools.islice(iterator, batches - 1))
+    end = time.process_time()
+    return (end - begun) / count, (end - start) / (count + 1)
 
 
 def _weighted(batches, ranks):
     sampler = WeightedRandomSampler([1.0] * 1000, batches * _BATCH_SIZE * ranks[1])
     return NamedDataLoader(range(1000), _BATCH_SIZE, sampler=sampler, ranks=ranks)
+
+
+def _budgeted(batches, ranks):
+    sizes = np.random.default_rng(0).integers(90, 110, batches * _BATCH_SIZE * ranks[1])
+    budget = Budget("time", 100 * _BATCH_SIZE, sizes=sizes)
+    return NamedDataLoader(range(len(sizes)), shuffle=True, budget=budget, ranks=ranks)
+
+
+def _idle_share(balance, ranks=8):
+    """Of the ranks' time, if a batch costs its count times the square of its padded length."""
+    lengths = np.random.default_rng(0).lognormal(7, 0.7, 10_000).astype(int).clip(1, 8000)
+    budget = Budget("time", 24_000, sizes=lengths, balance=balance)
+    loaders = [
+        NamedDataLoader(lengths, shuffle=True, budget=budget, ranks=(rank, ranks))
+        for rank in range(ranks)
+    ]
+    costs = np.array([[len(batch) * int(batch.max()) ** 2 for batch in each] for each in loaders])
+    return 1 - costs.mean(axis=0).sum() / costs.max(axis=0).sum()
 
 
 def run(options):
@@ -71,13 +94,19 @@ def run(options):
     rows = []
     for name, make, batches in [
         ("shuffle=True (at most 2)", partial(_shuffled, _BILLION), 4096),
-        ("a sampler, which every rank runs whole", partial(_weighted, 32), 32),
+        ("WeightedRandomSampler (at most 5)", partial(_weighted, 64), 60),
+        ("budget= (at most 5)", partial(_budgeted, 64), 60),
     ]:
-        pairs = [
+        times = [
             [_cpu_seconds_a_batch(make(ranks), batches) for ranks in ((0, 1), (517, _MANY))]
             for _ in range(options.rounds + 1)
         ][1:]
-        medians = [1e6 * statistics.median(column) for column in zip(*pairs, strict=True)]
-        rows.append([name, *medians, statistics.median(many / one for one, many in pairs)])
+        alone, among_many = np.transpose(times, (1, 0, 2))
+        medians = [1e6 * statistics.median(each[:, 0]) for each in (alone, among_many)]
+        rows.append([name, *medians, *np.median(among_many / alone, axis=0)])
     title = "Microseconds of a rank's CPU time for each of its batches"
-    measure.print_table(title, ["", "1 rank", f"{_MANY:,} ranks", "ratio"], rows)
+    header = ["", "1 rank", f"{_MANY:,} ranks", "ratio", "ratio with the epoch's start"]
+    measure.print_table(title, header, rows)
+
+    rows = [[f"balance={balance}", 100 * _idle_share(balance)] for balance in (1, 8)]
+    measure.print_table("Eight ranks under attention's cost", ["", "% idle (under 10)"], rows)

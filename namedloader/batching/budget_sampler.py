@@ -13,7 +13,7 @@ from torch.utils import data
 
 from ..collate.budget import Budget, Sizing, dims_of, spelled
 from ..collate.collator import NamedCollate
-from ..collate.grouping import Groups, crc_of, shuffled
+from ..collate.grouping import Groups, crc_of
 from ..foreign.saved_attributes import undisturbed
 from ..foreign.wrappers import detached_sampler, layers_of
 from ..ranks import Ranks, process_group
@@ -74,10 +74,24 @@ class BudgetBatches(data.BatchSampler):
         return self._lengths[ranks]
 
     def __iter__(self) -> Iterator[list[int]]:
-        (indices, bounds), mine, beyond = self._planned(self._indices(self.sampler))
+        indices, bounds = self.epoch()
+        for start, end in itertools.pairwise(bounds.tolist()):
+            yield indices[start:end].tolist()
+        self.note_end()
+
+    def epoch(self) -> Groups:
+        """Plan the next epoch. Return this rank's batches of indices, in their order."""
+        groups, mine, beyond = self._planned(self._indices(self.sampler))
         self._lengths[self._ranks()] = len(mine)
-        for number in mine:
-            yield indices[bounds[number] : bounds[number + 1]].tolist() + beyond.pop(number, [])
+        indices, bounds = groups.selected(mine)
+        extra = [beyond.pop(number, []) for number in mine] if beyond else []
+        if any(extra):
+            counts = np.array(list(map(len, extra)))
+            indices = np.insert(indices, bounds[1:].repeat(counts), [*itertools.chain(*extra)])
+            bounds[1:] += counts.cumsum()
+        return Groups(indices, bounds)
+
+    def note_end(self) -> None:
         if type(self.sampler) not in _ALIKE_IN_EACH_EPOCH:
             self._lengths.clear()  # The next epoch may have other samples.
 
@@ -124,9 +138,9 @@ class BudgetBatches(data.BatchSampler):
         else:
             groups = sizing.batches(padded)
             count = groups.batches
-        order, bounds = groups.split_to(count + -count % ranks)
-        count = len(bounds) - 1
-        numbers = list(range(count)) if is_in_order else shuffled(count, indices)
+        order, bounds = groups = groups.split_to(count + -count % ranks)
+        count = groups.batches
+        numbers = list(range(count)) if is_in_order else sizing.shuffled(padded, groups, indices)
         skipped = {number: beyond[at::count] for at, number in enumerate(numbers[: len(beyond)])}
         if isinstance(sampler, data.DistributedSampler) and count:
             # Only when every sample is alone in its batch must some be repeated to make up a round.
@@ -181,9 +195,6 @@ def _checked_sizes(budget: Budget, dataset: object) -> Array:
             "a finite number of 0 or more."
         )
     return sizes
-
-
-_PICKING = (data.RandomSampler, data.WeightedRandomSampler)
 
 
 def budget_batches_in(batch_sampler: object) -> BudgetBatches | None:

@@ -43,6 +43,8 @@ class Budget:
     :param max_samples: the most samples in a batch.
     :param jitter: from 0 to 1. Sizes that differ by up to this fraction may change places in the
         sort, so that each epoch has other batches. Under ``concat=``, nothing is sorted then.
+    :param balance: the number of ranks, or a multiple of it. Each run of so many batches has
+        samples of like size, so that the ranks wait little for each other in a step.
     """
 
     dim: str | tuple[str, ...]
@@ -55,6 +57,7 @@ class Budget:
     # These defaults also serve pickles from before there were these options.
     max_samples: int | None = None
     jitter: float = 0.0
+    balance: int = 1
 
     def __post_init__(self) -> None:
         if isinstance(self.dim, list):
@@ -72,7 +75,7 @@ class Budget:
             raise ValueError(f"Budget's jitter is from 0 to 1, such as 0.1, not {jitter!r}.")
         total = int(total) if isinstance(total, numbers.Integral) else float(total)
         vars(self).update(total=total, jitter=float(jitter))
-        for option in ("window",) if self.max_samples is None else ("window", "max_samples"):
+        for option in ["window", "balance"] + ["max_samples"] * (self.max_samples is not None):
             value = getattr(self, option)
             if not isinstance(value, numbers.Integral) or not 1 <= int(value) < _LARGEST:
                 raise ValueError(f"Budget's {option} is a positive integer, not {value!r}.")
@@ -101,6 +104,7 @@ class Sizing:
     ) -> None:
         self.dims, self.total, self.window = dims_of(budget), budget.total, budget.window
         self.max_samples, self.jitter, self.sizes = budget.max_samples, budget.jitter, sizes
+        self.balance = budget.balance
         self.counts_elements = sizes is None or sizes.dtype.kind != "f"
         layout = None if collator is None else collator.layout
         self._adds_up = layout is not None and any(dim in layout.joined for dim in self.dims)
@@ -127,6 +131,7 @@ class Sizing:
         """Tells budgets apart in a stored state. None if the total alone does."""
         options = {"max_samples": self.max_samples, "jitter": self.jitter}
         given = [f"{name}={value}" for name, value in options.items() if value]
+        given += [f"balance={self.balance}"] if self.balance > 1 else []
         given += [f"dim={self.dims}"] if len(self.dims) > 1 else []
         return f"{float(self.total)} with {', '.join(given)}" if given else None
 
@@ -186,6 +191,20 @@ class Sizing:
             return by_shape(padded, keys, ties, self._limits, slack)
         cut = grouping.by_sum if self._adds_up else grouping.by_longest
         return cut(padded[:, 0], grouping.largest_first(keys[:, 0]), self._limits)
+
+    def shuffled(self, padded: Array, groups: Groups, by: Array) -> list[int]:
+        """Return the numbers of the batches, in an order that follows from `by`."""
+        if self.balance == 1 or not groups.batches:
+            return grouping.shuffled(groups.batches, by)
+        costs = padded.prod(axis=1, dtype=np.float64)[groups.order]
+        ranked = np.argsort(-np.maximum.reduceat(costs, groups.bounds[:-1]), kind="stable")
+        # A run that is not full comes last, so that the others stay in line with the steps.
+        runs = groups.batches // self.balance
+        whole = ranked[: runs * self.balance].reshape(runs, self.balance)
+        return [
+            *whole[grouping.shuffled(runs, by)].ravel().tolist(),
+            *ranked[whole.size :].tolist(),
+        ]
 
     def grouped(
         self, samples: Sequence[object], indices: Sequence[object], salt: int

@@ -28,6 +28,13 @@ class Groups(NamedTuple):
     def batches(self) -> int:
         return len(self.bounds) - 1
 
+    def selected(self, numbers: list[int]) -> Groups:
+        """Return these batches, in this order."""
+        starts, counts = self.bounds[numbers], np.diff(self.bounds)[numbers]
+        bounds = np.concatenate([[0], counts.cumsum()])
+        shifts = (starts - bounds[:-1]).repeat(counts)
+        return Groups(self.order[np.arange(bounds[-1]) + shifts], bounds)
+
     def split_to(self, batches: int) -> Groups:
         """Halve the fullest, until there are that many or every sample is alone."""
         bounds = self.bounds

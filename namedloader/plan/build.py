@@ -30,6 +30,7 @@ from ..foreign.wrappers import behind_recorder
 from ..ranks import ALONE, Uneven, global_ranks, process_group, resolved
 from ..schedule.lanes import LaneSchedule, SampledLaneSchedule
 from ..schedule.last_steps import Splitter, by_halving, evenly
+from ..schedule.listed import ListedSteps, is_listed
 from ..schedule.mixture import MixSchedule
 from ..schedule.ordering import Ordering, Schedule
 from ..schedule.permutation import PermutationSchedule, is_plain
@@ -114,7 +115,8 @@ def _plan(loader: Loader, options: Options, indexes_mix: bool) -> Plan:
     else:
         source, reader = IndexedSource(*reading, is_batched=is_batched), IndexedReader
         schedule = RankShare if divides else SamplerSchedule
-        whole = (PermutationSchedule if is_plain(sampler) else SamplerSteps) if divides else None
+        steps = ListedSteps if is_listed(sampler) else SamplerSteps
+        whole = (PermutationSchedule if is_plain(sampler) else steps) if divides else None
 
     share = ranks if divides else ALONE
     is_dealt = divides and not source.divides_itself

@@ -21,6 +21,7 @@ from ..limits import memory_limit
 from ..schedule.sampler import KNOWN_SAMPLERS
 from ..sources.corpus import Corpus
 from ..sources.corpus_dataset import CorpusDataset
+from ..sources.kinds import CorpusSource, Source
 from ..sources.shard_files import Files
 from .loader_options import Options
 from .loader_plan import Plan
@@ -117,8 +118,7 @@ def require_fit_parts(
     :param is_sampled: whether a sampler chooses the order of a packed dataset.
     """
     source, ordering, workers = plan.source, plan.ordering, plan.workers
-    is_only_files = corpus is not None and all(isinstance(each, Files) for each in corpus.sources)
-    if source.concurrent_reads and (source.divides_itself or is_only_files):
+    if source.concurrent_reads and (source.divides_itself or has_only_files(source)):
         raise ValueError(
             "concurrent_reads= needs a map-style dataset, since a stream gives one sample after "
             "another. Raise num_workers instead."
@@ -165,6 +165,15 @@ def require_fit_parts(
         _require_tunable(plan)
 
 
+def has_only_files(source: Source) -> bool:
+    sources = source.corpus.sources if isinstance(source, CorpusSource) else [source]
+    return all(isinstance(each, Files) for each in sources)
+
+
+def is_known_sampler(sampler: object) -> bool:
+    return {*map(type, layers_of(sampler))} <= {*KNOWN_SAMPLERS, BudgetBatches}
+
+
 def _require_known_sampler(sampler: object) -> None:
     """Torch's samplers and a budget draw all that they need before a thread has its first task."""
     for layer in layers_of(sampler):
@@ -199,6 +208,11 @@ def require_fit_budget(
         raise ValueError("budget= takes the place of batch_size, batch_sampler and drop_last.")
     if is_stream and budget.sizes is not None:
         raise ValueError("a stream is measured as it is read. Drop Budget's sizes=.")
+    if is_stream and budget.balance > 1:
+        raise ValueError(
+            "Budget's balance= needs the sizes of the whole epoch, which a stream does not tell. "
+            "Drop it, or read the files with Records and give Budget their sizes=."
+        )
 
 
 def require_startable(loader: data.DataLoader[Any]) -> None:

@@ -15,6 +15,7 @@ from ..state.fingerprint import Fingerprint
 from ..state.position import EpochSeeds, Position, Resumption, SourcePosition, Split, Task
 from ..state.stored import ALL_RANKS
 from .last_steps import Batches
+from .listed import ListedSteps
 from .ordering import Schedule, Step, plain_batching
 from .permutation import PermutationSchedule
 from .sampler import SamplerSteps
@@ -28,9 +29,11 @@ class RankShare(Schedule):
     _split: Split | None = None
 
     @functools.cached_property
-    def _whole(self) -> PermutationSchedule | SamplerSteps:
+    def _whole(self) -> PermutationSchedule | SamplerSteps | ListedSteps:
         kind = self._ordering.whole_kind
-        assert kind is not None and issubclass(kind, (PermutationSchedule, SamplerSteps))
+        assert kind is not None and issubclass(
+            kind, (PermutationSchedule, SamplerSteps, ListedSteps)
+        )
         return kind(self._ordering, self._source, self._batching, self._saved_rng, self._refuse)
 
     def begin(self, position: Position) -> None:

@@ -105,13 +105,16 @@ class Recorder(Generic[T]):
             self._carry(source.accessors.changed_since(before))
         position = self.position
         if not current.fill(position.taken):
-            at_end = source.accessors.read([*position.carried, *self._globals])
-            self.position = position._replace(has_ended=True, at_end=at_end)
+            self.note_end()
             raise StopIteration
         batch = current.waiting.popleft()
         digest = source.digested(position.digest or Digest(), batch)
         self.position = tuple.__new__(SourcePosition, (position.taken + 1, digest, *position[2:]))
         return batch
+
+    def note_end(self) -> None:
+        at_end = self._source.accessors.read([*self.position.carried, *self._globals])
+        self.position = self.position._replace(has_ended=True, at_end=at_end)
 
     def note_state(self) -> None:
         """Ask for the source's own state after a batch, if it has one and one is due."""
@@ -161,7 +164,7 @@ class Recorder(Generic[T]):
         return digest
 
     def continue_as(self, position: SourcePosition) -> None:
-        """For a source that cannot go back: count on from the position with what it gives next."""
+        """Count on from the position, without moving the source."""
         self.position = position
 
     @property
