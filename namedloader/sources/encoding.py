@@ -1,7 +1,8 @@
 """A sample as one run of bytes, with its names, attributes and containers.
 
 A sample with no tensor and no large array is a plain pickle. Any other is a header, its layout,
-its pickle, and then each segment of its tensors at an aligned offset. No file keeps these bytes.
+its pickle, and then each segment of its tensors at an aligned offset.
+A cache on a disk keeps these bytes, so a change here needs a new `sample_store.VERSION`.
 """
 
 from __future__ import annotations

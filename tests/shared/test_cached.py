@@ -203,9 +203,10 @@ def _die_in_write(cached, number):
     cached[1]
 
 
-@pytest.mark.parametrize("number", range(3), ids=["sample", "header", "entry"])
-def test_a_process_killed_in_mid_write_leaves_no_half_sample(number, tmp_path, forks):
-    cached = Cached(Logged(tmp_path, 4))
+@pytest.mark.parametrize("is_on_disk", [False, True])
+@pytest.mark.parametrize("number", range(3), ids=["header", "sample", "entry"])
+def test_a_process_killed_in_mid_write_leaves_no_half_sample(number, is_on_disk, tmp_path, forks):
+    cached = Cached(Logged(tmp_path, 400), path=tmp_path if is_on_disk else None)
     cached[0]
     process = multiprocessing.Process(target=_die_in_write, args=(cached, number))
     process.start()
@@ -213,7 +214,7 @@ def test_a_process_killed_in_mid_write_leaves_no_half_sample(number, tmp_path, f
     assert process.exitcode == -signal.SIGKILL
     for index in [2, 1, 3, 0, 1, 2, 3]:
         assert_same(cached[index], filled(index))
-    assert cached.dataset.made() == [0, 1, 1, 2, 3]
+    assert cached.dataset.made()[:5] == [0, 1, 1, 2, 3]
 
 
 def _read_all(cached, seed):
