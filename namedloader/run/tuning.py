@@ -2,6 +2,9 @@
 
 It begins with workers, so that the main process reads nothing before it has forked. Each change
 restarts them, and doubles the time until the next review, so that a close call cannot cost much.
+
+Where the work is mostly copying memory, no model tells whether more processes are faster. Each
+number is then tried, and the measured rates decide.
 """
 
 from __future__ import annotations
@@ -29,6 +32,8 @@ _PAUSE_SECONDS = 0.002
 _NEGLIGIBLE = 0.04
 # Workers are added when they would be busier than the first, and removed below the second.
 _MOST_BUSY, _SPARE_BUSY = 0.9, 0.8
+# The work is mostly copying if reading takes less than this share of it.
+_COPYING = 0.5
 # About what a batch from a worker costs the loop even if it is ready.
 _RECEIVE_SECONDS = 0.0002
 
@@ -41,12 +46,13 @@ class Times(NamedTuple):
     wait: float = 0.0
     work: float = 0.0  # Reading and collating.
     send: float = 0.0
+    read: float = 0.0
 
     @classmethod
     def of(cls, stats: Stats) -> Times:
-        work = stats.read_seconds / (stats.concurrent_reads or 1) + stats.collate_seconds
-        step = stats.total_seconds - stats.wait_seconds
-        return cls(stats.batches, step, stats.wait_seconds, work, stats.send_seconds)
+        read = stats.read_seconds / (stats.concurrent_reads or 1)
+        step, work = stats.total_seconds - stats.wait_seconds, read + stats.collate_seconds
+        return cls(stats.batches, step, stats.wait_seconds, work, stats.send_seconds, read)
 
 
 def first_count(num_workers: int | str) -> int:
@@ -64,13 +70,15 @@ class Tuner:
     def __init__(self, count: int) -> None:
         self._changes, self._most = 0, count
         self._with_workers = Times()  # A batch's, when there last were any.
+        self._periods: dict[int, float] = {}  # By the number of workers, the seconds for a batch.
         self._sockets: set[int] | None = None  # Those from before the main process began to read.
         self._choose(count)
 
     def _choose(self, count: int) -> None:
         self.count, self._is_new = count, True
         self.pause = -math.inf  # The seconds that may pass between two calls of `observe`.
-        self._unsettled = max(count, 1)  # A worker's first batch includes its start.
+        # A worker's first batches include its start, and the first use of its shared memory.
+        self._unsettled = max(count, 1)
         self._sums, self._longest_step = Times(), 0.0
 
     def observe(self, before: Times, now: Times, plan: Plan, lanes: Lanes | None) -> None:
@@ -93,13 +101,30 @@ class Tuner:
             self._review(Times._make(s / batches for s in sums)._replace(step=step), plan)
 
     def _review(self, batch: Times, plan: Plan) -> None:
-        count = self._instead_of_workers(batch, plan) if self.count else self._workers(batch)
+        is_waiting = batch.wait > _NEGLIGIBLE * 2 * batch.step
+        if is_waiting and 0 < batch.read < _COPYING * batch.work and not _needs_workers(plan):
+            count = self._fastest(batch)
+        else:
+            self._periods.clear()
+            count = self._instead_of_workers(batch, plan) if self.count else self._workers(batch)
         if count == self.count:
             self._is_new, self._sums, self._longest_step = False, Times(), 0.0
             self.pause = _PAUSE_SECONDS
         else:
             self._changes += 1
             self._choose(count)
+
+    def _fastest(self, batch: Times) -> int:
+        """Return a number of workers that is still to be tried, or else the fastest."""
+        periods = self._periods
+        periods[self.count] = batch.step + batch.wait
+        untried = [count for count in (self._enough(batch, _SPARE_BUSY), 0) if count not in periods]
+        count = untried[0] if untried else min(periods, key=periods.__getitem__)
+        if not untried and periods[count] > (1 - _NEGLIGIBLE) * periods[self.count]:
+            return self.count
+        if self.count and not count:
+            self._with_workers, self._sockets = batch, None
+        return 0 if count and not self.count and self._has_connected() else count
 
     def _instead_of_workers(self, batch: Times, plan: Plan) -> int:
         if not _needs_workers(plan) and batch.work <= max(batch.wait, _NEGLIGIBLE * batch.step):

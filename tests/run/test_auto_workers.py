@@ -193,6 +193,19 @@ def test_the_fewest_workers_that_keep_up(monkeypatch, work, step, cores, count):
     assert simulation.changes <= 1
 
 
+@pytest.mark.parametrize(("periods", "count"), [({2: 3, 0: 2}, 0), ({2: 1.4, 0: 2}, 2)])
+def test_measured_rates_decide_where_batches_are_only_copied(monkeypatch, periods, count):
+    simulation = Simulation(monkeypatch, cores=2)
+    tuner, counts = simulation.tuner, []
+    for _ in range(3000):
+        tuner.before_reading()
+        times = tuning.Times(1, 0.0001, periods[tuner.count] / 1e3, 0.004, 0.0, 0.0001)
+        tuner.observe(tuning.Times(), times, simulation.plan, None)
+        counts.append(tuner.count)
+    assert set(counts[100:]) == {count}
+    assert set(counts) == {0, 2}
+
+
 def test_slow_batches_are_judged_within_two_seconds(monkeypatch):
     assert Simulation(monkeypatch).run(6, 600, 100) == 8
 
