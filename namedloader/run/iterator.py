@@ -27,6 +27,7 @@ from ..plan.loader_plan import Plan
 from ..state.position import Position, SourcePosition, Task
 from ..workers.delivery import Delivery
 from ..workers.diagnosis import Death, stuck
+from .advice import float_images_in, remedies_of
 from .epoch import opened_epoch
 from .history import History, Progress
 from .in_flight import Slot, TasksInFlight
@@ -116,6 +117,7 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
         self._meet_ranks(position)
         last = history.current()
         self._epoch_before = None if last is None or is_resumed else last.position
+        stats.remedies = remedies_of(plan, last is not None and last.position.phase == "after")
         history.add(
             self._progress,
             self._in_flight,
@@ -230,6 +232,11 @@ class LoaderIterator(HookedIterator[Planned[Any]]):
             if lockstep.has_traded:
                 position = position._replace(has_traded=True)
         if delivery.outcome == "batch":
+            if steps == 0:
+                stats = self._progress.stats
+                stats.remedies = stats.remedies._replace(
+                    float_images=float_images_in(delivery.batch)
+                )
             if self._placement is not None:
                 self._placement.place(slot, delivery, in_flight)
             if self._reported_length is not None and not slot.task.is_filler:

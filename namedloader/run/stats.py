@@ -11,15 +11,7 @@ from ..schedule.ordering import Estimate
 from ..sources.samples import Skipped
 from ..sources.timing import MOST_SLOW, Slow
 from ..workers.delivery import Delivery
-
-_BOTTLENECK_FRACTION = 0.1
-_OUTLIER_FACTOR = 5
-_REPEATED_READS = 1.25
-_GROWTH_ADVICE = (
-    "The workers' private memory keeps growing. If the dataset holds a long list of Python "
-    "objects, each worker is copying it: put it in a SharedList. If the dataset keeps samples, "
-    "use Cached."
-)
+from .advice import Remedies, advice
 
 
 class SourceCounts(NamedTuple):
@@ -61,6 +53,7 @@ class Stats:
     # For each worker: how many records the user's `read` has given, and how many it has kept.
     reads: dict[int, tuple[int, int]] = dataclasses.field(default_factory=dict)
     has_ended: bool = False
+    remedies: Remedies = dataclasses.field(default_factory=Remedies)
     # An estimate may have to count a few files, so it is made only when somebody asks.
     estimate: Callable[[], Estimate] | None = dataclasses.field(default=None, compare=False)
 
@@ -133,35 +126,8 @@ class Stats:
             "broken": _listed(self.broken, repr),
         }
         table = [f"{label:<11}{text}" for label, text in rows.items() if text]
-        table += [_GROWTH_ADVICE] * bool(self.growing)
-        read, kept = (sum(each[at] for each in self.reads.values()) for at in (0, 1))
-        if read > _REPEATED_READS * kept > 0:
-            table.append(
-                "Lanes in several processes share files, so read= gives each record "
-                f"{read / kept:.1f} times. Move any decoding or tokenizing from read= to "
-                "transform=, which runs once."
-            )
-        return "\n".join([*table, self._advice(max(stages, key=stages.__getitem__))])
-
-    def _advice(self, stage: str) -> str:
-        if self.wait_fraction < _BOTTLENECK_FRACTION:
-            return "The loader is not the bottleneck."
-        more = (
-            "Raise num_workers if cores are free" if self.workers else "Try num_workers=2 or more"
-        )
-        more = "Give the process more cores" if self.is_tuned else more
-        reads = "raise" if self.concurrent_reads else "try"
-        advice = {
-            "reading": f"{more}, or make the dataset do less for each sample. If it waits for "
-            f"storage or the network, {reads} concurrent_reads=.",
-            "collating": f"{more}, or return fewer and larger arrays.",
-            "sending": "Return tensors or arrays rather than Python objects, in a narrow dtype, or "
-            "try worker_method='thread'.",
-        }[stage]
-        typical = self.read_seconds / max(self.batches, 1)
-        if stage == "reading" and self.slowest and self.slowest[0][1] > _OUTLIER_FACTOR * typical:
-            advice += " A few samples are far slower than the rest: look at those first."
-        return f"The loader is the bottleneck, mostly in {stage}. {advice}"
+        stage = max(stages, key=stages.__getitem__)
+        return "\n".join([*table, *advice(self, stage)])
 
 
 def _listed(skipped: list[Skipped], shown: Callable[[object], str]) -> str:

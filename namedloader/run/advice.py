@@ -1,0 +1,133 @@
+"""Says what would make a loader faster. It names only options that this loader would accept."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+
+from ..foreign.inspection import has_method, length_of
+from ..foreign.wrappers import layers_of, with_members
+from ..plan.loader_plan import Plan
+from ..plan.refusals import has_only_files, is_known_sampler
+from ..sources.cached import Cached
+from ..tensor.containers import format_path, leaves
+from ..tensor.pickling import detached_data
+
+if TYPE_CHECKING:
+    from .stats import Stats
+
+_BOTTLENECK_FRACTION = 0.1
+_OUTLIER_FACTOR = 5
+_REPEATED_READS = 1.25
+# So many pixels of one channel are looked at. Fewer than 16 values among them make a mask.
+_PIXELS, _FEWEST_LEVELS = 2048, 16
+
+
+class Remedies(NamedTuple):
+    """What could be changed about a loader."""
+
+    takes_workers: bool = True  # Whether more workers need no change to the dataset.
+    takes_concurrent_reads: bool = False
+    takes_threads: bool = False
+    repeats_reading: bool = False  # Whether this epoch reads what a cache could have kept.
+    float_images: str | None = None  # A field that could be uint8.
+
+
+def remedies_of(plan: Plan, is_later_epoch: bool) -> Remedies:
+    source, ordering = plan.source, plan.ordering
+    has_own_order = ordering.divides and not is_known_sampler(ordering.sampler)
+    return Remedies(
+        takes_workers=not source.divides_itself or plan.workers.count > 1,
+        takes_concurrent_reads=not (source.divides_itself or has_only_files(source)),
+        takes_threads=not (source.divides_itself or plan.batching.must_repeat or has_own_order),
+        repeats_reading=is_later_epoch and _can_be_cached(plan),
+    )
+
+
+def _can_be_cached(plan: Plan) -> bool:
+    source = plan.source
+    if sys.platform == "win32" or not source.follows_sampler or source.has_position:
+        return False
+    members = [each for _, each in with_members("", source.dataset)]
+    if any(isinstance(each, Cached) or has_method(each, "set_epoch") for each in members):
+        return False
+    is_numbered = not any(type(each) is list for each in layers_of(plan.ordering.sampler))
+    return (
+        is_numbered and is_known_sampler(plan.ordering.sampler) and bool(length_of(source.dataset))
+    )
+
+
+def float_images_in(batch: object) -> str | None:
+    """Return a field of colour images whose floats have no more levels than uint8 has."""
+    for path, value in leaves(batch):
+        if isinstance(value, torch.Tensor) and value.dtype is torch.float32 and value.ndim == 4:
+            is_plain = value.is_cpu and value.layout is torch.strided and not value.is_nested
+            if (
+                is_plain
+                and 3 in value.shape[1::2]
+                and value.numel() >= 3 * _PIXELS * len(value) > 0
+            ):
+                image = detached_data(value)[0].numpy()
+                channel = image[0] if len(image) == 3 else image[..., 0]
+                levels = np.unique(channel.flat[:: max(channel.size // _PIXELS, 1)])
+                if _FEWEST_LEVELS <= len(levels) <= 256:
+                    return format_path("batch", path)
+    return None
+
+
+def advice(stats: Stats, stage: str) -> list[str]:
+    """:param stage: the one of reading, collating and sending that has taken the longest."""
+    texts, remedies = [], stats.remedies
+    if stats.growing:
+        texts.append(
+            "The workers' private memory keeps growing. If the dataset holds a long list of Python "
+            "objects, each worker is copying it: put it in a SharedList. If the dataset keeps "
+            "samples, use Cached."
+        )
+    read, kept = (sum(each[at] for each in stats.reads.values()) for at in (0, 1))
+    if read > _REPEATED_READS * kept > 0:
+        texts.append(
+            f"Lanes in several processes share files, so read= gives each record {read / kept:.1f} "
+            "times. Move any decoding or tokenizing from read= to transform=, which runs once."
+        )
+    if stats.wait_fraction < _BOTTLENECK_FRACTION:
+        return [*texts, "The loader is not the bottleneck."]
+    texts.append(f"The loader is the bottleneck, mostly in {stage}. {_for_stage(stats, stage)}")
+    if remedies.float_images is not None:
+        texts.append(
+            f"{remedies.float_images} holds float32 images that have only 256 levels. Return them "
+            "as uint8, which is a quarter of the bytes, and normalize them on the device."
+        )
+    if remedies.repeats_reading and stage == "reading":
+        texts.append(
+            "This epoch makes again the samples that an earlier one made. Leave decoding and "
+            "resizing in the dataset, and use Cached(dataset, transform=) for the random part."
+        )
+    return texts
+
+
+def _for_stage(stats: Stats, stage: str) -> str:
+    remedies = stats.remedies
+    if stage == "sending":
+        threads = ", or try worker_method='thread'" * (
+            remedies.takes_threads and not stats.is_tuned
+        )
+        return f"Return tensors or arrays rather than Python objects, in a narrow dtype{threads}."
+    more = "Raise num_workers if cores are free" if stats.workers else "Try num_workers=2 or more"
+    if stats.is_tuned:
+        more = "Give the process more cores"
+    elif not remedies.takes_workers:
+        more = "Divide the stream by get_worker_info() and raise num_workers"
+    if stage == "collating":
+        return f"{more}, or return fewer and larger arrays."
+    text = f"{more}, or make the dataset do less for each sample."
+    if remedies.takes_concurrent_reads:
+        verb = "raise" if stats.concurrent_reads else "try"
+        text += f" If it waits for storage or the network, {verb} concurrent_reads=."
+    typical = stats.read_seconds / max(stats.batches, 1)
+    if stats.slowest and stats.slowest[0][1] > _OUTLIER_FACTOR * typical:
+        text += " A few samples are far slower than the rest: look at those first."
+    return text
