@@ -17,6 +17,7 @@ from . import (
     memory,
     operations,
     padding,
+    photos,
     ranks,
     records,
     regression,
@@ -33,6 +34,7 @@ from . import (
 SECTIONS = {
     module.__name__.rpartition(".")[2]: module
     for module in (
+        photos,
         loader,
         everyday,
         long_runs,
