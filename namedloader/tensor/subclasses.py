@@ -15,7 +15,7 @@ from __future__ import annotations
 import copyreg
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -57,9 +57,8 @@ def named_class(library: type[Tensor], names: Names | None = None) -> type[Named
 
 
 def _made(name: str, bases: tuple[type, ...], members: dict[str, Any]) -> type[NamedTensor]:
-    made: type[NamedTensor]
     made = _metaclass(type(bases[0]))(name, bases, {"__module__": "namedloader", **members})
-    return made
+    return cast("type[NamedTensor]", made)
 
 
 @functools.cache

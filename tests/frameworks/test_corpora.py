@@ -85,6 +85,12 @@ def fit(devices, loader, folder=None, start=None, **options):
     return task.seen
 
 
+def gathered(batches):
+    shares = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(shares, batches)
+    return [batch for share in shares for batch in share]
+
+
 def check_lightning(folder, devices):
     for name, dataset in datasets(folder).items():
         # Lightning adds its sampler only to a map-style dataset.
@@ -92,13 +98,18 @@ def check_lightning(folder, devices):
         first, whole = values(loader_of(dataset)), epochs_of(loader_of(dataset))
         assert first != values(loader_of(dataset, shuffle=False))
         assert fit(devices, loader_of(dataset), folder / name, **options) == whole, name
-        real = epochs_of(loader_of(dataset, uneven="keep"))
         steps = (2, len(first) - 1, len(first), len(first) + 1) if name == "shards" else (3,)
         for step in steps:
             start = folder / name / f"step={step}.ckpt"
             rest = fit(devices, loader_of(dataset), None, start)
-            # A resumed run may have other filler.
-            assert all(a == b or b not in real for a, b in zip(rest, whole[step:], strict=True))
+            if devices > 1 and step == len(first) - 1:
+                # Ranks trade no batch at a loop's first step, so the epoch may take a step more.
+                second = whole[len(first) :]
+                assert rest[-len(second) :] == second
+                found, expected = gathered(rest[: -len(second)]), gathered(first[step:])
+                assert set(elements(found)) == set(elements(expected))
+            else:
+                assert rest == whole[step:], (name, step)
         found = lightning_trainer(devices, **options).predict(Task(), loader_of(dataset))
         assert values(found) == first, name
     if devices > 1:
