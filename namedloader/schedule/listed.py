@@ -46,8 +46,9 @@ def _weighted(sampler: data.WeightedRandomSampler, sizes: BatchSizes, drop_last:
     )
     bounds = np.zeros(1, np.int64)
     for first, size in sizes:
-        earlier = bounds[: first + 1]
-        bounds = np.concatenate([earlier, np.arange(earlier[-1] + size, count + 1, size)])
+        if first < len(bounds):  # Otherwise the epoch had ended before the size changed.
+            later = np.arange(bounds[first] + size, count + 1, size)
+            bounds = np.concatenate([bounds[: first + 1], later])
     has_rest = bounds[-1] < count and not drop_last
     return Groups(drawn.cpu().numpy(), np.append(bounds, count) if has_rest else bounds)
 
