@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,9 +15,6 @@ from ..plan.refusals import has_only_files, is_known_sampler
 from ..sources.cached import Cached
 from ..tensor.containers import format_path, leaves
 from ..tensor.pickling import detached_data
-
-if TYPE_CHECKING:
-    from .stats import Stats
 
 _BOTTLENECK_FRACTION = 0.1
 _OUTLIER_FACTOR = 5
@@ -34,6 +31,19 @@ class Remedies(NamedTuple):
     takes_threads: bool = False
     repeats_reading: bool = False  # Whether this epoch reads what a cache could have kept.
     float_images: str | None = None  # A field that could be uint8.
+
+
+class Symptoms(NamedTuple):
+    """What an epoch's statistics show."""
+
+    stage: str  # The one of reading, collating and sending that has taken the longest.
+    wait_fraction: float
+    workers: int
+    is_tuned: bool
+    concurrent_reads: int
+    is_growing: bool  # Whether the workers' private memory is.
+    reads_per_record: float  # By the user's `read`.
+    slowest_in_batches: float  # The slowest sample's time, over that of a whole batch.
 
 
 def remedies_of(plan: Plan, is_later_epoch: bool) -> Remedies:
@@ -78,24 +88,22 @@ def float_images_in(batch: object) -> str | None:
     return None
 
 
-def advice(stats: Stats, stage: str) -> list[str]:
-    """:param stage: the one of reading, collating and sending that has taken the longest."""
-    texts, remedies = [], stats.remedies
-    if stats.growing:
+def advice(seen: Symptoms, remedies: Remedies) -> list[str]:
+    texts, stage = [], seen.stage
+    if seen.is_growing:
         texts.append(
             "The workers' private memory keeps growing. If the dataset holds a long list of Python "
             "objects, each worker is copying it: put it in a SharedList. If the dataset keeps "
             "samples, use Cached."
         )
-    read, kept = (sum(each[at] for each in stats.reads.values()) for at in (0, 1))
-    if read > _REPEATED_READS * kept > 0:
+    if (repeats := seen.reads_per_record) > _REPEATED_READS:
         texts.append(
-            f"Lanes in several processes share files, so read= gives each record {read / kept:.1f} "
+            f"Lanes in several processes share files, so read= gives each record {repeats:.1f} "
             "times. Move any decoding or tokenizing from read= to transform=, which runs once."
         )
-    if stats.wait_fraction < _BOTTLENECK_FRACTION:
+    if seen.wait_fraction < _BOTTLENECK_FRACTION:
         return [*texts, "The loader is not the bottleneck."]
-    texts.append(f"The loader is the bottleneck, mostly in {stage}. {_for_stage(stats, stage)}")
+    texts.append(f"The loader is the bottleneck, mostly in {stage}. {_for_stage(seen, remedies)}")
     if remedies.float_images is not None:
         texts.append(
             f"{remedies.float_images} holds float32 images that have only 256 levels. Return them "
@@ -109,15 +117,13 @@ def advice(stats: Stats, stage: str) -> list[str]:
     return texts
 
 
-def _for_stage(stats: Stats, stage: str) -> str:
-    remedies = stats.remedies
+def _for_stage(seen: Symptoms, remedies: Remedies) -> str:
+    stage = seen.stage
     if stage == "sending":
-        threads = ", or try worker_method='thread'" * (
-            remedies.takes_threads and not stats.is_tuned
-        )
+        threads = ", or try worker_method='thread'" * (remedies.takes_threads and not seen.is_tuned)
         return f"Return tensors or arrays rather than Python objects, in a narrow dtype{threads}."
-    more = "Raise num_workers if cores are free" if stats.workers else "Try num_workers=2 or more"
-    if stats.is_tuned:
+    more = "Raise num_workers if cores are free" if seen.workers else "Try num_workers=2 or more"
+    if seen.is_tuned:
         more = "Give the process more cores"
     elif not remedies.takes_workers:
         more = "Divide the stream by get_worker_info() and raise num_workers"
@@ -125,9 +131,8 @@ def _for_stage(stats: Stats, stage: str) -> str:
         return f"{more}, or return fewer and larger arrays."
     text = f"{more}, or make the dataset do less for each sample."
     if remedies.takes_concurrent_reads:
-        verb = "raise" if stats.concurrent_reads else "try"
+        verb = "raise" if seen.concurrent_reads else "try"
         text += f" If it waits for storage or the network, {verb} concurrent_reads=."
-    typical = stats.read_seconds / max(stats.batches, 1)
-    if stats.slowest and stats.slowest[0][1] > _OUTLIER_FACTOR * typical:
+    if seen.slowest_in_batches > _OUTLIER_FACTOR:
         text += " A few samples are far slower than the rest: look at those first."
     return text

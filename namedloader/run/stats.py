@@ -11,7 +11,7 @@ from ..schedule.ordering import Estimate
 from ..sources.samples import Skipped
 from ..sources.timing import MOST_SLOW, Slow
 from ..workers.delivery import Delivery
-from .advice import Remedies, advice
+from .advice import Remedies, Symptoms, advice
 
 
 class SourceCounts(NamedTuple):
@@ -126,8 +126,19 @@ class Stats:
             "broken": _listed(self.broken, repr),
         }
         table = [f"{label:<11}{text}" for label, text in rows.items() if text]
-        stage = max(stages, key=stages.__getitem__)
-        return "\n".join([*table, *advice(self, stage)])
+        read, kept = (sum(each[at] for each in self.reads.values()) for at in (0, 1))
+        slowest = self.slowest[0].seconds if self.slowest else 0.0
+        seen = Symptoms(
+            stage=max(stages, key=stages.__getitem__),
+            wait_fraction=self.wait_fraction,
+            workers=self.workers,
+            is_tuned=self.is_tuned,
+            concurrent_reads=self.concurrent_reads,
+            is_growing=bool(self.growing),
+            reads_per_record=read / kept if kept else 1.0,
+            slowest_in_batches=slowest * count / (self.read_seconds or 1.0),
+        )
+        return "\n".join([*table, *advice(seen, self.remedies)])
 
 
 def _listed(skipped: list[Skipped], shown: Callable[[object], str]) -> str:
