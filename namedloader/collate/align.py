@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,7 @@ class Alignment:
         widest = max(range(len(tensors)), key=lambda i: len(self._shapes[i]))
         self._model = 0 if not specs.free else filled[0] if filled else widest
         self.is_as_given = True
+        self._shapeless: Collection[int] = ()
 
         carriers = [_carrier(metadata) for metadata in found if metadata.names is not None]
         wanted, batch_at = self._wanted()
@@ -84,6 +85,7 @@ class Alignment:
         naming = Naming.of(path, specs, TensorMetadata(cls, names), ndim, batch_at)
         column = self.column = Column(naming, context, tensors)
         column.is_foreign, column.library = any(map(is_foreign, tensors)), library
+        column.shapeless = self._shapeless
         column.is_class_mask = is_tv_tensor(values[self._model], "Mask")
         keys = dict.fromkeys(key for attributes in held for key in attributes)
         column.attributes = {key: [each.get(key) for each in held] for key in keys}
@@ -221,6 +223,7 @@ class Alignment:
                     tensors[i], self.is_as_given = Tensor.permute(tensors[i], orders[i]), False
             sizes = tensors[next(iter(orders))].shape if orders else [0] * len(names)
             empty = [0 if n in self._specs.free else s for n, s in zip(names, sizes, strict=True)]
+            self._shapeless = shapeless
             for i in shapeless:
                 tensors[i], self.is_as_given = Tensor.reshape(tensors[i], empty), False
 

@@ -14,6 +14,7 @@ import torch
 from ..tensor.containers import Kind, Path, keys_of, kind_of
 from ..tensor.parts import has_only_names, have_same_attributes
 from .context import CollateContext, as_list_hint, mixed_types
+from .numbers import is_one_type
 from .table import OWN_TYPES, Alike, Table
 
 
@@ -35,6 +36,11 @@ def columns_of(
     cells: list[Any] = []
     width = len(keys)
     if kind is Kind.SEQUENCE or kind is Kind.NAMEDTUPLE:
+        for i, value in enumerate(values) if not is_one_type(values) else ():
+            if isinstance(
+                value, (Mapping, str, bytes)
+            ):  # Its keys or letters would pass as fields.
+                raise mixed_types(path, context, values, i, TypeError)
         try:
             cells = functools.reduce(iconcat, values, cells)
             if len(cells) != width * len(values) or len(set(map(len, values))) > 1:

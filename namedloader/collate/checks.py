@@ -86,7 +86,8 @@ def _complaint(
     check: Check, data: Tensor, column: Column, position: int, are_values_good: bool
 ) -> str | None:
     has_no_say = column.naming.is_ragged and not data.numel()
-    complaint = _form_complaint(check, None if has_no_say else data.dtype, data.shape, column)
+    shape = None if position in column.shapeless else data.shape
+    complaint = _form_complaint(check, None if has_no_say else data.dtype, shape, column)
     if complaint is None and not are_values_good:
         complaint = _value_complaint(check, data)
     if complaint is not None or check.test is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -80,6 +80,7 @@ class Column:
     has_own_metadata = False  # Its type has an entry for each sample along the first dimension.
     canvas: object = None  # The size of the images in which its boxes or points lie.
     is_class_mask = False  # Its samples were torchvision's Masks.
+    shapeless: Collection[int] = ()  # Where a sample such as `[]` has taken the others' sizes.
     result: Tensor
 
     def __init__(
