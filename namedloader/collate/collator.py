@@ -155,6 +155,22 @@ def collator_behind(collate_fn: object) -> NamedCollate | None:
     return None
 
 
+def misfits(
+    collator: NamedCollate, samples: Sequence[object], indices: Sequence[object]
+) -> dict[int, Exception]:
+    """Find the samples that lack the structure which `check=` describes, by trying each alone."""
+    found = {}
+    is_checked = specs_of(collator).check is not None and len(samples) == len(indices)
+    for at, sample in enumerate(samples if is_checked else ()):
+        try:
+            collator._collate(
+                [sample], CollateContext(Destination.OUR_LOADER, indices=[indices[at]])
+            )
+        except Exception as error:
+            found[at] = error
+    return found
+
+
 def collate_for_loader(collator: NamedCollate, samples: Any, context: CollateContext) -> object:
     context.has_real_memory = not _torch_private.is_intercepted()
     context.samples, context.extents = samples, None

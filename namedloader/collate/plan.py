@@ -281,7 +281,7 @@ class Field:
         for i, value in enumerate(values):
             if not isinstance(value, allowed):
                 raise mixed_types(path, context, values, i, TypeError)
-        if first is None:
+        if first is None and self._specs.check is None:
             return None
         require_none(self._specs, first, path)
         return list(values)

@@ -99,7 +99,9 @@ def require_somewhere(
     absent: Mapping[object, str], keys: list[Any], samples: Sequence[Any], path: Path
 ) -> None:
     for key, option in absent.items():
-        if not any(isinstance(sample, Mapping) and key in sample for sample in samples):
+        # A key in as_list= is optional, so a whole batch of mappings may lack it.
+        is_optional = option == "as_list" and isinstance(samples[0], Mapping)
+        if not (is_optional or any(isinstance(each, Mapping) and key in each for each in samples)):
             raise problem(
                 path,
                 f"{option}= has the key {key!r}, which no sample has. Use one of {_listed(keys)}.",

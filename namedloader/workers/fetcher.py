@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import IterDataPipe, graph_settings
 
 from ..batching.reader import Inspector
-from ..collate.collator import collate_for_loader, specs_of
+from ..collate.collator import collate_for_loader, misfits, specs_of
 from ..collate.context import Allocator, CollateContext, Destination
 from ..collate.index import FILLER, index_array, lists_samples, with_index
 from ..collate.orders import Orders
@@ -175,6 +175,9 @@ class Fetcher:
                 if (transform := batching.batch_transform) is not None and not failed:
                     delivery.batch = transformed(delivery.batch, transform, batching.kept_key)
             except Exception as error:
+                is_plain = batching.is_batched and not batching.packing and type(samples) is list
+                if failed == {} and is_plain and batching.collator is not None:
+                    failed = misfits(batching.collator, read.samples, read.indices)
                 if not failed:  # Otherwise a sample that is about to be left out may be to blame.
                     keys = self._source.keys_of(task)
                     if keys is not None and vars(error).get("index") is None:

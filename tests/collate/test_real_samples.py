@@ -279,8 +279,7 @@ def test_ways_to_say_as_list(spec):
 def test_a_key_that_some_samples_lack(load):
     batch, texts = load([{"a": 1}, {"a": 2, "b": 3}, {"a": 4}], as_list="b")
     assert (batch["b"], texts) == ([None, 3, None], [])
-    with pytest.raises(CollateError, match="as_list= has the key 'c', which no sample has"):
-        load([{"a": 1}], as_list="c")
+    assert load([{"x": 1}], as_list="note")[0]["note"] == [None]  # A whole batch may lack it.
 
 
 def test_names_and_checks_apply_inside_a_list(load):
