@@ -184,6 +184,8 @@ def check_trainer(folder):
     steps = [each[at : at + 4] for each in epochs for at in range(0, len(each), 4)]
     first = -(-len(epochs[0]) // 4)
     for start in (0, 1, first, 2 * first + 1):
+        if len(steps[start]) == 1:  # check_lightning covers a resume at an epoch's last batch.
+            continue
         seen = trained(found["shards"], options, len(steps), 4, start=start)
         assert seen == [batch for step in steps[start:] for batch in step], start
 

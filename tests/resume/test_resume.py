@@ -340,8 +340,8 @@ def test_a_loader_that_has_run_can_be_copied():
         assert clone.state_dict() == loader.state_dict()
 
 
-def two_epochs(**options):
-    loader = NamedDataLoader(Calls(noisy, 6), 2, shuffle=True, **options)
+def two_epochs(shuffle=True, **options):
+    loader = NamedDataLoader(Calls(noisy, 6), 2, shuffle, **options)
     return ids(loader), ids(loader)
 
 
@@ -357,8 +357,9 @@ def test_a_seed_decides_all_and_disturbs_nothing(monkeypatch):
         assert two_epochs(seed=3, **options) == (first, second)
     assert two_epochs(seed=4)[0] != first
 
+    theirs = torch.tensor(two_epochs(False, seed=3)[0])
     monkeypatch.setenv("RANK", "1"), monkeypatch.setenv("WORLD_SIZE", "2")
-    ours, theirs = torch.tensor(two_epochs(seed=3)[0]), torch.tensor(first)
+    ours = torch.tensor(two_epochs(False, seed=3)[0])
     assert torch.equal(ours[..., 0], theirs[..., 0])
     assert (ours[..., 1:] != theirs[..., 1:]).all()
 
