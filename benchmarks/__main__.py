@@ -18,6 +18,7 @@ from . import (
     operations,
     padding,
     photos,
+    planted_faults,
     ranks,
     records,
     regression,
@@ -55,6 +56,7 @@ SECTIONS = {
         last_release,
         padding,
         survey,
+        planted_faults,
         device,
     )
 }

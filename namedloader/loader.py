@@ -282,6 +282,9 @@ class NamedDataLoader(Planned[T]):
         plan, history = self._loader_plan().for_lanes(position.lanes is not None), self.__history
         return plan.schedule(history.saved_rng, history.refuse).estimate(position, length_of(self))
 
+    def _loader_position(self) -> Position:
+        return Position() if (progress := self.__history.current()) is None else progress.position
+
     def _loader_plan_with_devices(self) -> Plan:
         return with_devices(build_plan(self, self.__options), self, self.target_device)
 

@@ -41,20 +41,31 @@ def in_one_order(values: Sequence[Any], path: Path, context: CollateContext) -> 
     values, orders = list(values), context.orders or Orders()
     labels = context.labels = {} if context.labels is None else context.labels
     for i, value in enumerate(values):
-        for dim, index in (getattr(value, "indexes", {}) if is_data_array(value) else {}).items():
-            if dim in value.dims and len(index) > 1 and index.is_unique:
-                earlier = labels.setdefault((context.offset + i, dim), [])
-                if (found := _model_among(earlier, index)) is None:
-                    earlier.append(index)
-                elif (np.diff(found[1]) < 0).any():
-                    _require_unambiguous(path, dim, len(index), i, context)
-                    values[i], index = values[i].isel({dim: found[1]}), found[0]
-                if not index.equals(orders.noted.get((path, dim))):
-                    for order in _orders_of(index, path, dim, context.sample(i)):
-                        if (conflict := orders.conflict(order)) is not None:
-                            raise context.error(path, conflict, i)
-                    orders.noted[path, dim] = index
+        for dim, index in _indexes_of(value):
+            earlier = labels.setdefault((context.offset + i, dim), [])
+            if (found := _model_among(earlier, index)) is None:
+                earlier.append(index)
+            elif (np.diff(found[1]) < 0).any():
+                _require_unambiguous(path, dim, len(index), i, context)
+                values[i], index = values[i].isel({dim: found[1]}), found[0]
+            if not index.equals(orders.noted.get((path, dim))):
+                for order in _orders_of(index, path, dim, context.sample(i)):
+                    if (conflict := orders.conflict(order)) is not None:
+                        raise context.error(path, conflict, i)
+                orders.noted[path, dim] = index
     return values
+
+
+def _indexes_of(value: Any) -> Iterator[tuple[Hashable, Any]]:
+    for dim, index in (getattr(value, "indexes", {}) if is_data_array(value) else {}).items():
+        if dim in value.dims and len(index) > 1 and index.is_unique:
+            yield dim, index
+
+
+def label_orders(value: Any) -> list[tuple[str, str]]:
+    """Return pairs of which the second must be equal wherever the first is."""
+    found = (each for dim, index in _indexes_of(value) for each in _orders_of(index, (), dim, ""))
+    return [(each.subject.partition(" along ")[2], each.value) for each in found]
 
 
 def _model_among(earlier: list[Any], index: Any) -> tuple[Any, Array] | None:

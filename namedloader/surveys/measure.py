@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .._torch_private import collate_functions, subclasses_disabled
+from ..collate.coordinates import label_orders
 from ..collate.numbers import array_of_list, list_rank
 from ..tensor.arrays import TORCH_DTYPES, Array, is_data_array, is_xarray_dataset
 from ..tensor.base import is_dense
@@ -24,6 +25,7 @@ from ..tensor.names import Names
 from ..tensor.parts import can_be_named, plain_data
 
 MOST_CLASSES = 100
+IGNORE_INDICES = (-100, 255)
 MOST_ITEMS = 32  # Of a list or tuple, that are looked at as fields.
 _LONGEST_CLASS_NAME = 80
 # An array's histogram is drawn from this many of its values.
@@ -65,6 +67,7 @@ class Values(NamedTuple):
     nans: int
     infinities: int
     probes: Sequence[float]
+    ignored: int | None = None  # An ignore index, which the bounds leave out.
 
 
 class Measure(NamedTuple):
@@ -77,6 +80,8 @@ class Measure(NamedTuple):
     values: Values | None = None
     classes: Mapping[Hashable, int] | None = None  # None if there are too many.
     keys: frozenset[Hashable] | None = None
+    orders: Sequence[tuple[str, str]] = ()  # For xarray's labels: a subject, and their order.
+    is_blank: bool = False  # Of a text.
 
 
 # Equal forms are then one object, which is pickled once for all samples of a task.
@@ -118,8 +123,10 @@ class Measurer:
     def _leaf(self, value: Any, path: Path, name: str) -> Measure | None:
         if isinstance(value, (str, bytes)):
             classes = Counter[Hashable]([value]) if len(value) <= _LONGEST_CLASS_NAME else None
-            form = _form("text", name, None, (None,))
-            return Measure(path, form, (len(value),), len(value), classes=classes)
+            form, is_blank = _form("text", name, None, (None,)), not value.strip()
+            return Measure(
+                path, form, (len(value),), len(value), classes=classes, is_blank=is_blank
+            )
         if isinstance(value, (int, float, np.number, np.bool_)):
             return self._array(np.asarray(value), path, "number", name)
         if isinstance(value, np.ndarray):
@@ -127,7 +134,8 @@ class Measurer:
         if value is None:
             return Measure(path, _form("none", "None"))
         if is_data_array(value):
-            return self._array(value.values, path, "array", name, tuple(map(str, value.dims)))
+            measure = self._array(value.values, path, "array", name, tuple(map(str, value.dims)))
+            return measure._replace(orders=label_orders(value))
         if type(value) in collate_functions:
             return Measure(path, _form("collatable", name))
         if hasattr(type(value), "__array_interface__") and not isinstance(value, np.generic):
@@ -168,13 +176,22 @@ class Measurer:
         if not array.size:
             return None, {}
         values = _values_of(np.abs(array) if array.dtype.kind == "c" else array)
-        if array.dtype.kind in "fc" or path in self._uncounted:
+        if array.dtype.kind in "fc":
             return values, None
-        if values.low == values.high:
-            return values, {values.low: array.size}
-        classes = _classes_of(array, values)
+        classes: Mapping[Hashable, int] | None = None
+        if path not in self._uncounted:
+            is_one = values.low == values.high
+            classes = {values.low: array.size} if is_one else _classes_of(array, values)
         if classes is None:
             self._uncounted.add(path)
+        # 255 is also the brightest pixel, so it counts only among a few classes far below it.
+        is_mask = classes is not None and values.high == 255
+        if array.ndim and (values.low == -100 or is_mask):
+            ignored = -100 if values.low == -100 else 255
+            rest = array[array != ignored]
+            low, high = (rest.min().item(), rest.max().item()) if rest.size else (None, None)
+            if not rest.size or (rest.min() >= 0 and (ignored < 0 or rest.max() < 200)):
+                values = values._replace(low=low, high=high, ignored=ignored)
         return values, classes
 
 

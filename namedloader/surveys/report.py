@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable
+import os
+import pathlib
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,10 @@ import numpy as np
 from ..sources.timing import Slow
 from ..tensor.arrays import Array
 from ..tensor.containers import Path
-from . import display
+from . import display, html_page
 from .results import Field, Finding
 from .suggestions import as_code
+from .thumbnails import Comparison
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -44,6 +47,7 @@ class Survey:
     _sizes: dict[str, list[Array]] = dataclasses.field(compare=False)  # In each field, by name.
     _stop: str | None  # Why it is partial.
     _unskippable: int  # How many of the bad samples `max_skipped` does not leave out.
+    _images: Sequence[Comparison] = dataclasses.field(default=(), compare=False)
 
     def field(self, *path: Hashable) -> Field:
         """Return one of `fields`, as in ``field("image")`` or ``field("target", 0)``."""
@@ -98,4 +102,8 @@ class Survey:
         return display.as_text(self._page())
 
     def _repr_html_(self) -> str:
-        return display.as_html(self._page())
+        return html_page.fragment(self._page(), self._images)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as one HTML page, which needs no other file and no network."""
+        pathlib.Path(path).write_text(html_page.document(self._repr_html_()), "utf-8")

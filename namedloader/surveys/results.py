@@ -25,13 +25,17 @@ FindingKind = Literal[
     "nan",
     "infinity",
     "values",
+    "blank",
+    "length",
+    "labels",
+    "sorted",
 ]
 
 
 class Finding(NamedTuple):
     """One thing that is wrong with one sample."""
 
-    #: The sample's index, as the loader gives it.
+    #: The sample's index, as the loader gives it. It is None for a stream that is sorted.
     index: object  # type: ignore[assignment]
     #: Such as ``"error"``, ``"dtype"`` or ``"nan"``.
     kind: FindingKind

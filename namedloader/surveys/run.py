@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
+import dataclasses
 import numbers
 import signal
 import sys
@@ -11,20 +11,24 @@ import threading
 from collections.abc import Callable, Iterator, Sized
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
+from tqdm import tqdm
 
 from ..foreign.inspection import has_method
 from ..foreign.wrappers import is_async
 from ..loader import Indexable, NamedDataLoader
 from ..rng.generators import preserving_globals
 from ..sources.corpus_dataset import corpus_of
+from .display import line_of
 from .inspector import Observations, SampleInspector
 from .report import Survey
 from .summary import Summary
+from .thumbnails import Comparison, Thumbnailer, compared, is_image
 
 # A worker holds this many samples at a time.
 _TASK_SAMPLES = 16
 # An iterator that raises on every call would never end.
 _MOST_FAILURES_IN_A_ROW = 1000
+_MOST_THUMBNAILS = 100
 _AT_LIMIT = "stopped at the limit"
 
 
@@ -50,7 +54,45 @@ def survey(
         stop, read = _read(loader, summary, total, length)
     if stop is None and length is not None and not isinstance(dataset, Sized):
         stop = _AT_LIMIT
-    return summary.result(stop, loader.stats(), read)
+    if stop is None and (broken := _broken_files(loader)):
+        stop = f"{broken:,} of the files ended early, so Shards needs max_broken={broken}"
+    report = summary.result(stop, loader.stats(), read)
+    if length is None or stop == "interrupted":
+        return report
+    with preserving_globals():
+        return dataclasses.replace(report, _images=_images(dataset, report, num_workers))
+
+
+def _broken_files(loader: NamedDataLoader[object]) -> int:
+    lanes = loader._loader_position().lanes
+    return 0 if lanes is None else len(lanes.broken)
+
+
+def _images(
+    dataset: Dataset[object] | Indexable[object], report: Survey, workers: int
+) -> list[Comparison]:
+    """Read the samples again that have a finding in an image, and one ordinary sample."""
+    bad, fields = set(report.bad), report.fields
+    shown = [
+        each
+        for each in report.findings
+        if each.index in bad and each.field in fields and is_image(fields[each.field])
+    ][:_MOST_THUMBNAILS]
+    ordinary = next((index for index in range(report.count) if index not in bad), None)
+    if not shown or ordinary is None:
+        return []
+    usual, *others = NamedDataLoader(
+        dataset,
+        sampler=[ordinary, *(each.index for each in shown)],
+        num_workers=workers,
+        collate_fn=Thumbnailer(),
+        concurrent_reads=1 if is_async(dataset) else None,
+    )
+    return [
+        compared(line_of([each]), found[each.field], usual[each.field])
+        for each, found in zip(shown, others, strict=True)
+        if each.field in found and each.field in usual
+    ]
 
 
 def _length_of(dataset: object, limit: int | None) -> int | None:
@@ -149,9 +191,8 @@ def _interrupt_deferred() -> Iterator[None]:
 @contextlib.contextmanager
 def _progress(total: int | None) -> Iterator[Callable[[int], object]]:
     is_terminal = sys.stderr is not None and sys.stderr.isatty()
-    if not is_terminal or importlib.util.find_spec("tqdm") is None:
+    if not is_terminal:
         yield lambda count: None
         return
-    tqdm = importlib.import_module("tqdm").tqdm
     with tqdm(total=total, desc="survey", unit=" samples", leave=False) as bar:
         yield bar.update

@@ -20,14 +20,12 @@ class Dimension:
     def __init__(self, first: int, length: int | None) -> None:
         self.least = self.most = self._first = first
         self.tally = Tally[int](self._odd)
-        self.digest = 0  # Equal for two dimensions that have the same size in every sample.
         self._length = length
         self._each: Array | None = None
 
     def add(self, size: int, index: object) -> None:
         groups = self.tally.groups
         self.tally.add(size if len(groups) < _MOST_SIZES or size in groups else OTHER, index)
-        self.digest = hash((self.digest, size))
         if size != self._first:
             self.least, self.most = min(self.least, size), max(self.most, size)
             if self._length is not None and isinstance(index, int):
@@ -55,6 +53,11 @@ class Dimension:
         is_varied = len(counts) > (_FEW_SIZES if others > total / 200 else _SEVERAL_SIZES)
         is_at_an_end = usual <= 2 or usual == self.most
         return None if is_varied and is_at_an_end else usual
+
+    def is_varied(self) -> bool:
+        """Whether another dimension could not agree with this one by chance."""
+        counts = self.tally.counts()
+        return max(counts[size] * (size != OTHER) for size in counts) <= 0.8 * sum(counts.values())
 
     def _odd(self) -> set[int]:
         usual = self.fixed_size()

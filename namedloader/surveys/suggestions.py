@@ -10,7 +10,8 @@ import torch
 
 from ..collate.options import Check
 from ..tensor.containers import Attribute, Path
-from .forms import is_inexact
+from .agreement import Axis
+from .forms import by_name, is_inexact
 from .verdict import Verdict
 
 _LINE = 88
@@ -20,30 +21,42 @@ def plain_path(path: Path) -> Path:
     return tuple(str(key) if isinstance(key, Attribute) else key for key in path)
 
 
-def dimension_names(verdicts: Sequence[Verdict]) -> dict[Path, tuple[str, ...]]:
-    """Each field's own, and placeholders for the rest. Fields share a placeholder only where
-    their sizes vary, and are equal in every sample."""
+def dimension_names(
+    verdicts: Sequence[Verdict], agreeing: Sequence[tuple[Axis, Axis]]
+) -> dict[Path, tuple[str, ...]]:
+    """Return each field's own names, and placeholders for the rest. Fields share a placeholder
+    only where their sizes vary and agree."""
     taken = {name for verdict in verdicts for name in verdict.form.names}
     unused = (name for n in itertools.count() if (name := f"dim{n}") not in taken)
-    shared: dict[Hashable, str] = {}
+    given: dict[Axis, str] = {}
     result = {}
     for verdict in (each for each in verdicts if each.can_name):
-        names: list[str] = []
-        traits = [
-            (each.digest, 0 if at else verdict.record.empties.count)
-            for at, each in enumerate(verdict.dimensions)
-        ]
+        names, places = list[str](), by_name(verdict.form)
         for at, own in enumerate(verdict.form.names):
+            axis = verdict.path, places.index(at)
+            partners = [given[a] for a, b in agreeing if b == axis and a in given]
             # The two sides of a square are equal, and still need a name each.
-            trait = (
-                (traits[at], traits[:at].count(traits[at])) if verdict.fixed[at] is None else None
-            )
-            is_free = trait in shared and shared[trait] not in verdict.form.names
-            names.append(own or (shared[trait] if is_free else next(unused)))
-            if trait is not None:
-                shared.setdefault(trait, names[-1])
+            free = [name for name in partners if name not in (*names, *verdict.form.names)]
+            is_ragged = verdict.fixed[at] is None
+            names.append(own or (free[0] if free and is_ragged else next(unused)))
+            if is_ragged:
+                given[axis] = names[-1]
         result[verdict.path] = tuple(names)
     return result
+
+
+def list_conflicting(verdicts: Sequence[Verdict], agreeing: Sequence[tuple[Axis, Axis]]) -> None:
+    """Fields that are padded under one name must agree in that size, so list those that do not."""
+    own = [
+        (name, (each.path, place), each, each.fixed[at] is None)
+        for each in verdicts
+        for place, at in enumerate(by_name(each.form) if each.can_name else ())
+        if (name := each.form.names[at])
+    ]
+    first = {name: axis for name, axis, _, is_ragged in reversed(own) if is_ragged}
+    for name, axis, verdict, _ in own:
+        pair = first.get(name, axis), axis
+        verdict.is_listed |= pair[0] != axis and pair not in agreeing and pair[::-1] not in agreeing
 
 
 def options_for(
@@ -55,16 +68,18 @@ def options_for(
         for name, size in zip(names.get(each.path, ()), each.fixed, strict=False)
         if size is None
     ]
-    checks = {each.path: _check(each, names, is_whole) for each in verdicts if each.can_check}
+    # A list of numbers is an array only under names=, which a listed field does not get.
+    checked = [v for v in verdicts if v.can_check and (v.can_name or v.form.category != "numbers")]
+    checks = {each.path: _check(each, names, is_whole) for each in checked}
     is_batch_taken = any("batch" in each.form.names for each in verdicts)
     options = {
         "batch_dim": "loader_batch" if is_batch_taken else None,
         "names": _mirror(names),
         "pad": tuple(dict.fromkeys(ragged)),
-        "check": _mirror({path: check for path, check in checks.items() if check != Check()}),
+        "check": _mirror(checks),
         "as_list": _mirror({each.path: True for each in verdicts if each.is_listed}),
     }
-    return {option: value for option, value in options.items() if value}
+    return {key: value for key, value in options.items() if value or (key, value) == ("names", ())}
 
 
 def _check(verdict: Verdict, names: Mapping[Path, tuple[str, ...]], is_whole: bool) -> Check:
@@ -74,15 +89,17 @@ def _check(verdict: Verdict, names: Mapping[Path, tuple[str, ...]], is_whole: bo
     low, high = (None if side is None else side.bound for side in (verdict.below, verdict.above))
     # Other values may be random, or lie in the part that was not read.
     is_label = not form.names and 0 < 5 * len(record.classes or ()) <= record.count
-    if is_whole and is_label and form.dtype is torch.int64:
-        low = record.extremes.furthest(-1) if low is None else low
-        high = record.extremes.furthest(1) if high is None else high
+    odd = [value for side in (verdict.below, verdict.above) if side for value in side.groups]
+    classes = record.class_range.dense_range({*odd, verdict.ignored})
+    if is_whole and is_label and form.dtype is torch.int64 and classes is not None:
+        low, high = classes
     return Check(
         dtype=form.dtype if verdict.has_one_dtype else None,
         sizes=sizes or None,
         finite=verdict.must_be_finite and is_inexact(form),
         low=low if verdict.can_bound else None,
         high=high if verdict.can_bound else None,
+        ignore=verdict.ignored if verdict.can_bound and (low, high) != (None, None) else None,
     )
 
 

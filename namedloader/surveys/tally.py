@@ -22,6 +22,11 @@ def is_rare(count: int, total: int) -> bool:
     return count <= max(total / 10, min(2, total / 5))
 
 
+def is_very_rare(count: int, total: int) -> bool:
+    """A thirtieth at most. In a small dataset, two samples."""
+    return count <= max(total / 30, min(2, total / 10))
+
+
 class Group:
     """The samples that have one trait. Consecutive indices take one entry."""
 
@@ -62,7 +67,7 @@ class Tally(Generic[K]):
     :param odd: gives the traits that are odd, by what has been counted so far.
     """
 
-    def __init__(self, odd: Callable[[], Container[K]]) -> None:
+    def __init__(self, odd: Callable[[], Container[Hashable]]) -> None:
         self.groups: dict[K, Group] = {}
         self._odd = odd
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
@@ -9,14 +10,18 @@ import numpy as np
 
 from ..tensor.arrays import Array
 from ..tensor.containers import Path
+from .extremes import Outliers
 from .forms import differences, is_inexact, is_uneven_list, usual_form
-from .measure import MOST_ITEMS
+from .measure import IGNORE_INDICES, MOST_ITEMS
 from .record import FieldRecord
 from .results import Field, FindingKind
 from .sizes import OTHER
-from .tally import Group, is_rare
+from .tally import Group, is_rare, is_very_rare
 
 _BARS = 20
+_MISFITS = ("none", "type", "dimensions", "names")
+# A text or an array is blank or empty by mistake only if the others have about this length or more.
+_SHORTEST = 8
 
 
 class Fault(NamedTuple):
@@ -28,7 +33,7 @@ class Fault(NamedTuple):
     group: Group
     # What the suggested options do with such a sample.
     is_loaded: bool = False
-    is_skipped: bool = False
+    is_skipped: bool = False  # This holds only if the options have a check for the field.
 
 
 def number_text(value: float) -> str:
@@ -47,7 +52,9 @@ class Verdict:
             None if form.category == "text" else each.fixed_size(0 if at else record.empties.count)
             for at, each in enumerate(self.dimensions)
         ]
-        self.below, self.above = record.extremes.outliers(-1), record.extremes.outliers(1)
+        #: The ignore index, if the field has one.
+        self.ignored = next((value for value, _ in sorted(record.true_ignored())), None)
+        self.below, self.above = self._outliers(-1), self._outliers(1)
         is_array = form.category in ("array", "number", "numbers")
         can_pad = is_array and all(each.can_pad for each in counts)
         nones = sum(count for each, count in counts.items() if each.category == "none")
@@ -59,8 +66,11 @@ class Verdict:
             or self._is_optional
             or is_uneven_list(counts)
             or record.has_free_keys
+            or (form.category in ("sequence", "empty", "none", "mapping") and not self.is_container)
         )
-        self.can_name = can_pad and bool(form.names) and not self.is_listed
+        # Names for a number make sure that a list in its place fails the check.
+        has_misfits = any(kind in _MISFITS for kind, _ in differences(counts).values())
+        self.takes_names = can_pad and (bool(form.names) or has_misfits)
         self.can_check = is_array and not is_uneven_list(counts)
         has_nan, has_infinity = map(record.is_usual, (record.with_nan, record.with_infinity))
         self.must_be_finite = self.can_check and not (has_nan or has_infinity)
@@ -72,13 +82,38 @@ class Verdict:
         )
 
     @property
+    def can_name(self) -> bool:
+        return self.takes_names and not self.is_listed
+
+    def _outliers(self, sign: int) -> Outliers | None:
+        record = self.record
+        has_classes = record.class_range.are_single or record.classes is not None or sign < 0
+        is_label = has_classes and not is_inexact(self.form)
+        found = (is_label and record.class_range.outliers(sign)) or record.extremes.outliers(sign)
+        if found is not None and len(found.groups) == 1:
+            ((value, group),) = found.groups.values()
+            is_common = group.count >= max(5, record.count / 50)
+            if value in IGNORE_INDICES and type(value) is int and is_common:
+                self.ignored = value
+                return None
+        return found
+
+    @property
     def is_container(self) -> bool:
         return any(keys for of, keys in self.record.key_sets.groups if of == self.form.category)
+
+    def has_key(self, key: Hashable) -> bool:
+        """Whether any sample of the usual kind has this key."""
+        return any(
+            key in keys for of, keys in self.record.key_sets.groups if of == self.form.category
+        )
 
     def faults(self) -> Iterator[Fault]:
         forms = self.record.forms
         for form, (kind, text) in differences(forms.counts()).items():
-            is_checked = kind == "dtype" and self.can_check and self.has_one_dtype
+            # A list of numbers passes for an array, and plain data takes any names.
+            passes = kind == "names" or (kind == "type" and form.dtype is not None)
+            is_checked = not passes and (kind != "dtype" or self.has_one_dtype)
             is_loaded = kind == "order" or (kind == "none" and self._is_optional)
             yield Fault(kind, self.path, text, forms.groups[form], is_loaded, is_checked)
         if self.is_container and not self.is_listed:
@@ -92,15 +127,58 @@ class Verdict:
                 text = f"has values {side} to {number_text(value)}, but the others only to "
                 text += number_text(outliers.edge)
                 yield Fault("values", self.path, text, group, is_skipped=self.can_bound)
+        yield from self._of_contents()
+
+    def _of_contents(self) -> Iterator[Fault]:
+        record, path, is_text = self.record, self.path, self.form.category == "text"
+        for trait in record.ignored.groups.keys() - record.true_ignored():
+            text = f"has only {trait[0]} and one other value, but the others do not have {trait[0]}"
+            yield Fault("values", path, text, record.ignored.groups[trait])
+        for subject, value in record.odd_orders():
+            text = f"has its labels along {subject.partition(': ')[0]} in another order than most"
+            yield Fault("labels", path, text, record.orders.groups[subject, value])
+        lengths, spreads = record.lengths, record.spreads
+        if is_text or None in self.fixed:
+            for each in lengths.outliers(1):
+                text = f"is over {2 ** (each - lengths.median() - 0.5):,.0f} times as long as most"
+                yield Fault("length", path, text, lengths.tally.groups[each])
+            others = [each for each in lengths.tally.groups if each > -np.inf]
+            # A count of objects comes down to 0 by small steps.
+            least = lengths.median() if is_text else min(others, default=0) - np.log2(self._width())
+            empties = lengths.tally.groups.get(-np.inf)
+            if empties and is_very_rare(empties.count, record.count) and 2**least >= _SHORTEST:
+                yield Fault("blank", path, "is blank" if is_text else "is empty", empties)
+        is_signal = is_inexact(self.form) or record.classes is None
+        for each in (
+            spreads.outliers(-1) if is_signal and 4 * record.varied > 3 * record.count else ()
+        ):
+            group = spreads.tally.groups[each]
+            if each == -np.inf:
+                yield Fault("blank", path, "has the same value throughout", group)
+            else:
+                text = (
+                    f"varies over {2 ** (spreads.median() - each - 0.5):,.0f} times less than most"
+                )
+                yield Fault("values", path, text, group)
+
+    def _width(self) -> int:
+        return max(math.prod(size for size in self.fixed if size is not None), 1)
+
+    @property
+    def is_sorted(self) -> bool:
+        """Whether the class changes between samples far less often than it would by chance."""
+        counts = np.array(list((self.record.classes or {}).values()))
+        expected = counts.sum() - (counts**2).sum() / max(counts.sum(), 1)
+        return bool(expected >= 30 and 0 < self.record.changes < expected / 5)
 
     def _of_keys(self) -> Iterator[Fault]:
-        usual = self.record.usual_keys()
+        required, stray = self.record.required_and_stray_keys()
         for (category, keys), group in self.record.key_sets.groups.items():
             if category != self.form.category:  # Its type is the finding.
                 continue
-            for key in sorted(usual - keys, key=repr):
-                yield Fault("missing", (*self.path, key), "is missing", group)
-            for key in sorted(keys - usual, key=repr):
+            for key in sorted(required - keys, key=repr):
+                yield Fault("missing", (*self.path, key), "is missing", group, is_skipped=True)
+            for key in sorted(keys & stray, key=repr):
                 yield Fault("extra", (*self.path, key), "is there, but most samples lack it", group)
 
     def _of_sizes(self) -> Iterator[Fault]:
@@ -113,8 +191,7 @@ class Verdict:
                     found = "another size" if size == OTHER else f"size {size}"
                     name = self.form.names[at] or at
                     text = f"has {found} in dimension {name!r}, but most have {usual}"
-                    is_checked = self.can_check and group is not self.record.empties
-                    yield Fault("size", self.path, text, group, is_skipped=is_checked)
+                    yield Fault("size", self.path, text, group, is_skipped=True)
 
     def non_finite(self) -> Iterator[Fault]:
         record, is_checked = self.record, self.must_be_finite
@@ -138,6 +215,10 @@ class Verdict:
         sizes = [(each.least, each.most) for each in self.dimensions] or [(0, 0)] * len(form.names)
         if sizes and record.empties.count:
             sizes[0] = 0, sizes[0][1]
+        extremes = record.extremes.furthest(-1), record.extremes.furthest(1)
+        ends = [each for each in extremes if each is not None] + [
+            n for n, _ in record.ignored.groups
+        ]
         classes = None
         if record.classes and not is_inexact(form):
             classes = dict(sorted(record.classes.items(), key=lambda item: _rank(item[0])))
@@ -146,8 +227,8 @@ class Verdict:
             dtype=form.dtype,
             names=form.names,
             sizes=tuple(sizes),
-            low=record.extremes.furthest(-1),
-            high=record.extremes.furthest(1),
+            low=min(ends, default=None),
+            high=max(ends, default=None),
             non_finite=record.non_finite,
             classes=classes,
             count=record.count,

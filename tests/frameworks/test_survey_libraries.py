@@ -111,4 +111,5 @@ def test_tensor_subclasses():
     report = survey(samples)
     assert (report.findings, report.field("scan").type) == ([], "MetaTensor")
     (batch,) = NamedDataLoader(samples, 8, **report.options)
-    assert list(map(type, batch["boxes"])) == [tv_tensors.BoundingBoxes] * 8
+    assert isinstance(batch["boxes"], tv_tensors.BoundingBoxes)
+    assert (batch["boxes"].shape, batch["boxes"].canvas_size) == ((8, 8, 4), (9, 9))

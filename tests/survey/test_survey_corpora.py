@@ -7,7 +7,9 @@ from surveyed import Faulty, broken, pasted
 
 from namedloader import Mix, NamedDataLoader, Shards, survey
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:sample .* is skipped")
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning", "ignore:sample .* is skipped|a file is left"
+)
 
 
 def document(number):
@@ -27,7 +29,7 @@ def shards(tmp_path):
     files["c"][30] = "{"
     for name, lines in files.items():
         (tmp_path / name).write_text("\n".join(lines))
-    return Shards(tmp_path.iterdir(), read)
+    return Shards(tmp_path.iterdir(), read, max_broken=1)
 
 
 def test_shards(shards, tmp_path, workers, monkeypatch):
@@ -41,9 +43,12 @@ def test_shards(shards, tmp_path, workers, monkeypatch):
         (f"(record 30 of {tmp_path / 'c'})", "error"),
     ]
     assert (report.count, report.options["max_skipped"]) == (111, 3)
+    assert report.partial
+    assert "1 of the files ended early, so Shards needs max_broken=1" in str(report)
     loader = NamedDataLoader(shards, 8, shuffle=True, **pasted(report))
     assert sum(len(batch["label"]) for batch in loader) == 108
-    assert sorted(index for index, _ in loader.stats().skipped) == report.bad
+    stats = loader.stats()
+    assert sorted(index for index, _ in stats.skipped + stats.broken) == report.bad
 
 
 def test_a_mix_lists_a_repeated_sample_once(shards, workers):

@@ -211,17 +211,14 @@ def test_ctrl_c_never_counts_half_a_sample(monkeypatch, ctrl_c):
     assert signal.getsignal(signal.SIGINT) is handler
 
 
-@pytest.mark.parametrize("has_tqdm", [True, False])
 @pytest.mark.parametrize("is_terminal", [True, False])
-def test_progress(is_terminal, has_tqdm, monkeypatch):
+def test_progress(is_terminal, monkeypatch):
     screen = io.StringIO()
     screen.isatty = lambda: is_terminal
     monkeypatch.setattr("tqdm.tqdm.monitor_interval", 0)  # Its thread would outlive the test.
     monkeypatch.setattr(sys, "stderr", screen)
-    if not has_tqdm:
-        monkeypatch.setitem(sys.modules, "tqdm", None)
     assert survey(ONES).count == 50
-    assert ("/50" in screen.getvalue()) == bool(screen.getvalue()) == (is_terminal and has_tqdm)
+    assert ("/50" in screen.getvalue()) == bool(screen.getvalue()) == is_terminal
 
 
 def test_memory_does_not_grow_with_a_stream():
