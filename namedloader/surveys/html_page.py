@@ -15,6 +15,7 @@ _STYLE = """
 .survey th, .survey td {
   padding: 0.4em 0.9em; text-align: left; border-bottom: 1px solid #8885; white-space: nowrap
 }
+.survey td:nth-last-child(2) { white-space: normal; min-width: 8em }
 .survey .wide { overflow-x: auto }
 .survey .range { display: flex; justify-content: space-between; gap: 1em; font-size: 0.75em }
 .survey figure { display: inline-block; vertical-align: top; width: 15em; margin: 0 1.5em 1em 0 }
