@@ -115,3 +115,11 @@ def test_errors_pass_through_the_pin_thread(accelerator):
     assert next(batches).is_pinned()
     with pytest.raises(TypeError, match="cannot pickle"):
         next(batches)
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_a_named_tensor_of_another_library_stays_what_it_is(accelerator, count, forks):
+    samples = [named(torch.ones(3).as_subclass(Foreign), "x")] * 2
+    (batch,) = NamedDataLoader(samples, 2, num_workers=count, pin_memory=True)
+    assert (isinstance(batch, Foreign), batch.names) == (True, ("batch", "x"))
+    assert batch.is_pinned()
