@@ -190,7 +190,7 @@ class Alignment:
         orders: dict[int, Order] = {}
         for i in kept:
             order = _order(firm(own[i]), names)
-            if order is None:  # Names that give way may yet say which dimension is which.
+            if order is None:  # Weak names may yet say which dimension is which.
                 order = _order(visible(own[i]), wanted or visible(own[kept[0]]))
             if order is None:
                 raise self._mismatch(i, kept[0], wanted)

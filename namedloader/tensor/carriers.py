@@ -91,7 +91,7 @@ def _for_plain(names: tuple[Any, ...], ndim: int) -> Names:
 
 
 def own_names(tensor: Tensor) -> Names:
-    """With the marks of those that give way."""
+    """The weak names keep their marks."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"only a tensor has names, and this is a {type(tensor).__name__}.")
     with subclasses_disabled():

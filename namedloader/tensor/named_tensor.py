@@ -211,7 +211,7 @@ class NamedTensor(TakesNames):
         return self
 
     def _own_names(self) -> Names:
-        """With the marks of those that give way."""
+        """The weak names keep their marks."""
         with subclasses_disabled():
             return operand_names(self)
 

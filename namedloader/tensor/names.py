@@ -10,7 +10,7 @@ from .strictness import STATE
 Name = str | None
 Names = tuple[Name, ...]
 
-# Marks a name that gives way: one that the user did not ask for, and that must cause no error.
+# Marks a weak name: one that the user did not ask for, and that must cause no error.
 # A prefix rather than a type, so that caches and Dynamo tell the two apart as they do any strings.
 YIELDING = "~"
 # Marks a dimension that a reshape has merged from named ones. It shows as None.
@@ -48,7 +48,7 @@ def visible(names: Names) -> Names:
 
 
 def firm(names: Names) -> Names:
-    """Without those that give way."""
+    """Leave out the weak names."""
     return tuple([name if name == shown(name) else None for name in names])
 
 
@@ -83,7 +83,7 @@ def validated(names: Sequence[Any], ndim: int, known: Sequence[Any] = ()) -> Nam
 
 
 def settled(names: Sequence[Any], current: Names, ndim: int) -> Names:
-    """`validated`, for names of which some are `current`. Those that give way do so to new ones."""
+    """`validated`, for names of which some are `current`. A new name replaces a weak one."""
     given = [None if name in current and name != shown(name) else name for name in names]
     validated(given, ndim, visible(current))
     return without_repeats(tuple(names))
@@ -140,7 +140,7 @@ def inserted(names: Names, index: int, name: Name = None) -> Names:
 
 
 def without_repeats(names: Names) -> Names:
-    """A name in two places stays in neither, unless it gives way in one of them."""
+    """A name in two places stays in neither, unless it is weak in one of them."""
     seen = visible(names)
     given = [name for name in seen if name is not None]
     if len(set(given)) == len(given):
@@ -166,7 +166,7 @@ def dispute_broadcast(left: Names, right: Names, reason: str) -> None:
 
 
 def _differ(ours: Name, theirs: Name) -> bool:
-    """Whether both are names that do not give way, and not the same one."""
+    """Whether both are names that are not weak, and not the same one."""
     both = firm((ours, theirs))
     return None not in both and ours != theirs
 

@@ -223,7 +223,7 @@ def _planned(branch: Branch, operation: Operation, args: Args, kwargs: Kwargs) -
 
 
 def _depends_on_ones(tensors: list[Tensor]) -> bool:
-    """In broadcasting, a name that gives way does so if its dimension is stretched. And a name may
+    """In broadcasting, a weak name is dropped if its dimension is stretched. And a name may
     stand in two places, if one of them is."""
     all_names = [t._names or () for t in tensors if isinstance(t, HasNames)]
     places = {(name, len(own) - i) for own in all_names for i, name in enumerate(own) if name}

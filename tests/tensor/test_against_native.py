@@ -72,7 +72,7 @@ def test_chains_give_the_same_names_and_conflicts(start, chain):
         if vars(ours)["_names"] != ours.names and not isinstance(
             outcome(step, x=ours, y=our_y, d=d, e=e), Exception
         ):
-            return  # A name that gives way causes no error.
+            return  # A weak name causes no error.
         expected = outcome(step, x=theirs, y=their_y, d=d, e=e)
         result = outcome(step, x=ours, y=our_y, d=d, e=e)
         if is_a_documented_difference(step, expected):

@@ -1,4 +1,4 @@
-"""Names that give way, names out of place, and the rest of what names can do."""
+"""Weak names, names out of place, and the rest of what names can do."""
 
 import importlib
 import itertools

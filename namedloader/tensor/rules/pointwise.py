@@ -72,7 +72,7 @@ def broadcast(*args: Any, out: Any = None, **kwargs: Any) -> Names:
 
 
 def unstretched(tensor: Tensor, tensors: list[Tensor]) -> Names:
-    """Its names, less those that give way on a dimension that broadcasting stretches."""
+    """Its names, less any weak name of a dimension that broadcasting stretches."""
     names = operand_names(tensor)
     if firm(names) == names or any(other.is_nested for other in tensors):
         return names

@@ -113,7 +113,7 @@ def unflatten(input: Any, dim: Any, sizes: Any) -> Names:
 
 def reshaped(input: Tensor, sizes: Any, wanted: Names | None) -> Names:
     """A dimension keeps its name if it has the same size, and the same product of sizes before it.
-    One of size 1 does only if every size up to it is unchanged. The names give way."""
+    One of size 1 does only if every size up to it is unchanged. The names become weak."""
     names, old, new = operand_names(input), list(input.shape), list(sizes)
     if not any(names) or any(is_same(size, 0) for size in old):
         return blank(len(new))
