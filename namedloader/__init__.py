@@ -23,7 +23,7 @@ from .tensor.named_tensor import NamedTensor
 from .tensor.names import NamingError
 from .tensor.strictness import checking
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Budget",

@@ -1,6 +1,8 @@
 """Every snippet runs: most here, some pages in `frameworks`, the README's setup in `install`."""
 
+import inspect
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import snippets
+from namedloader import NamedDataLoader
 from support import ROOT, environment, free_port, run_python
 
 DOCS = ROOT / "docs"
@@ -28,7 +31,11 @@ def start_shell(command, cwd=ROOT, **variables):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in WITH_PYTHON if page.stem not in ("frameworks", "images", "recipes")],
+    [
+        page
+        for page in WITH_PYTHON
+        if page.stem not in ("frameworks", "images", "recipes", "tutorial")
+    ],
     ids=lambda page: page.stem,
 )
 def test_python_snippets(page, tmp_path):
@@ -42,7 +49,41 @@ def test_no_snippet_is_in_a_form_that_would_be_missed():
         assert text.count("code-block::") == len(snippets.blocks(page, "python", "pycon", "sh"))
         assert not [line for line in text.splitlines() if line.endswith("::") and line[:3] != ".. "]
     with_shell = {page.stem for page in PAGES if snippets.blocks(page, "sh")}
-    assert with_shell == {"README", "ranks", "performance", "records"}
+    assert with_shell == {"README", "ranks", "performance", "records", "survey", "tutorial"}
+
+
+def test_the_table_of_options_has_each_option_with_its_default():
+    listed = re.findall(r"^``(\w+)`` +(\S+)", (DOCS / "options.rst").read_text(), re.MULTILINE)
+    parameters = inspect.signature(NamedDataLoader).parameters.values()
+    assert listed == [
+        (each.name, "required" if each.default is each.empty else f"``{each.default!r}``")
+        for each in parameters
+    ]
+
+
+@pytest.mark.slow
+def test_the_tutorial(tmp_path):
+    page = DOCS / "tutorial.rst"
+    for name, source in zip(("make_data", "train"), snippets.blocks(page, "python"), strict=True):
+        (tmp_path / f"{name}.py").write_text(source)
+    surveyed, stopped, resumed = (
+        start_shell(command, tmp_path).communicate(timeout=200)[0]
+        for command in snippets.blocks(page, "sh")
+    )
+    assert re.search(r"is record 42 of .*fine\.jsonl", surveyed)
+    for output in (stopped, resumed):
+        assert f"``{output.strip()}``" in page.read_text()
+    (tmp_path / "session.rst").write_text(page.read_text().replace(":: python", ":: text"))
+    assert run_python(snippets.__file__, "session.rst", cwd=tmp_path) == "0 failures\n"
+
+
+@pytest.mark.slow
+def test_the_command_that_surveys(tmp_path):
+    (command,) = snippets.blocks(DOCS / "survey.rst", "sh")
+    (tmp_path / "web").mkdir()
+    (tmp_path / "web" / "0.jsonl").write_text("1\n2\n")
+    assert "No findings" in start_shell(command, tmp_path).communicate()[0]
+    assert "No findings" in (tmp_path / "survey.html").read_text()
 
 
 def test_ci_runs_the_readme_test_command():
