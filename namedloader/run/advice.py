@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import sys
 from typing import NamedTuple
 
@@ -13,12 +15,13 @@ from ..foreign.wrappers import layers_of, with_members
 from ..plan.loader_plan import Plan
 from ..plan.refusals import has_only_files, is_known_sampler
 from ..sources.cached import Cached
-from ..tensor.containers import format_path, leaves
+from ..tensor.containers import format_path, is_tensor, leaves
 from ..tensor.pickling import detached_data
 
 _BOTTLENECK_FRACTION = 0.1
 _OUTLIER_FACTOR = 5
 _REPEATED_READS = 1.25
+_MOST_FIELDS = 64
 # So many pixels of one channel are looked at. Fewer than 16 values among them make a mask.
 _PIXELS, _FEWEST_LEVELS = 2048, 16
 
@@ -72,20 +75,21 @@ def _can_be_cached(plan: Plan) -> bool:
 
 def float_images_in(batch: object) -> str | None:
     """Return a field of colour images whose floats have no more levels than uint8 has."""
-    for path, value in leaves(batch):
-        if isinstance(value, torch.Tensor) and value.dtype is torch.float32 and value.ndim == 4:
-            is_plain = value.is_cpu and value.layout is torch.strided and not value.is_nested
-            if (
-                is_plain
-                and 3 in value.shape[1::2]
-                and value.numel() >= 3 * _PIXELS * len(value) > 0
-            ):
-                image = detached_data(value)[0].numpy()
-                channel = image[0] if len(image) == 3 else image[..., 0]
-                levels = np.unique(channel.flat[:: max(channel.size // _PIXELS, 1)])
-                if _FEWEST_LEVELS <= len(levels) <= 256:
-                    return format_path("batch", path)
+    with contextlib.suppress(Exception):  # A batch may hold anything, and advice must not fail it.
+        for path, value in itertools.islice(leaves(batch), _MOST_FIELDS):
+            if is_tensor(value) and _could_be_uint8(value):
+                return format_path("batch", path)
     return None
+
+
+def _could_be_uint8(images: torch.Tensor) -> bool:
+    has_colours = images.ndim == 4 and 3 in images.shape[1::2]
+    if not (has_colours and images.dtype is torch.float32 and images.is_cpu):
+        return False
+    image = np.from_dlpack(detached_data(images)[0])
+    channel = image[0] if len(image) == 3 else image[..., 0]
+    levels = np.unique(channel.flat[:: max(channel.size // _PIXELS, 1)])
+    return channel.size >= _PIXELS and _FEWEST_LEVELS <= len(levels) <= 256
 
 
 def advice(seen: Symptoms, remedies: Remedies) -> list[str]:
