@@ -69,7 +69,7 @@ def options_for(
         if size is None
     ]
     # A list of numbers is an array only under names=, which a listed field does not get.
-    checked = [v for v in verdicts if v.can_check and (v.can_name or v.form.category != "numbers")]
+    checked = [v for v in verdicts if v.can_check and (v.can_name or not v.has_lists)]
     checks = {each.path: _check(each, names, is_whole) for each in checked}
     is_batch_taken = any("batch" in each.form.names for each in verdicts)
     options = {

@@ -70,6 +70,7 @@ class Verdict:
         )
         # Names for a number make sure that a list in its place fails the check.
         has_misfits = any(kind in _MISFITS for kind, _ in differences(counts).values())
+        self.has_lists = any(each.type in ("list", "tuple") for each in counts)
         self.takes_names = can_pad and (bool(form.names) or has_misfits)
         self.can_check = is_array and not is_uneven_list(counts)
         has_nan, has_infinity = map(record.is_usual, (record.with_nan, record.with_infinity))
