@@ -109,6 +109,7 @@ def test_code_for_native_names_runs(tmp_path):
     assert run_python(write_script(tmp_path, OLD_CODE)).split() == ["ran"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", START_METHODS)
 def test_it_reaches_workers(tmp_path, method):
     script = f"""

@@ -107,6 +107,7 @@ def test_same_batch(samples):
     assert_same(named_collate(samples), default_collate(samples))
 
 
+@pytest.mark.long
 @given(SAMPLES.filter(lambda samples: not has_proxy(samples)), st.booleans())
 @settings(max_examples=80)
 def test_same_batch_from_a_worker(samples, in_stock_loader):

@@ -96,6 +96,7 @@ def test_each_token_comes_once_though_workers_are_killed(tmp_path_factory, hardw
     assert any(marks.iterdir())
 
 
+@pytest.mark.long
 @settings(max_examples=15)
 @given(hardware=st.lists(HARDWARE, min_size=4, max_size=4), by=st.sampled_from([None, "time"]))
 def test_sources_come_and_go_and_no_token_is_repeated_or_lost(hardware, by):
@@ -112,6 +113,7 @@ def test_sources_come_and_go_and_no_token_is_repeated_or_lost(hardware, by):
     assert sorted(token for token in found if token < 10**6) == all_tokens(range(295))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("before", "after"), [(2, 12), (16, 14), (8, 3)])
 @pytest.mark.parametrize("lengths", [[9000], [700] * 13, [45] * 200], ids=len)
 def test_every_rank_has_its_share(before, after, lengths):

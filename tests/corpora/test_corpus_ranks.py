@@ -95,6 +95,7 @@ def go_on(folder, source, target, steps):
     return counted(batches)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_two_ranks_go_on_from_one_and_one_from_two(tmp_path):
     write_files(tmp_path, LENGTHS, FIRST)

@@ -126,6 +126,7 @@ def test_by_names_a_sample_that_lacks_the_dimension_and_must_agree_within_a_mix(
         Mix({"inner": (Mix({"a": ([1], 1), "b": ([1], 1)}), 1)}, by="time")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("lengths", [[400, 4000] * 4, [40, 900, 7] * 30], ids=len)
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_a_source_is_nearly_through_before_the_mix_ends_or_repeats_it(tmp_path, lengths, ranks):

@@ -90,6 +90,7 @@ def test_simulated_ranks(order, length, size, count):
     assert order == "sampler" or list(map(len, loaders)) == list(map(len, shares))
 
 
+@pytest.mark.long
 @settings(max_examples=150)
 @given(
     stops=st.lists(st.tuples(st.integers(1, 6), st.integers(1, 8)), min_size=2, max_size=4), **CASES

@@ -148,6 +148,7 @@ class Program(RuleBasedStateMachine):
         self.batches = self.loader = None
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["rows", *STREAMS])
 def test_any_program(kind):
     # Shrinking would start thousands of workers.

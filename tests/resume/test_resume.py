@@ -197,6 +197,7 @@ class Resumer(RuleBasedStateMachine):
         self.batches = self.loader = None
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("setup", SETUPS)
 def test_stopping_anywhere(setup):
     chosen = settings(max_examples=10, stateful_step_count=8)

@@ -32,6 +32,7 @@ def values(batches):
     ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("dataset", "options", "step"),
     [
@@ -58,12 +59,14 @@ def test_a_shuffled_epoch_stays_whole():
         assert sorted(torch.cat(batches).tolist()) == list(range(12))
 
 
+@pytest.mark.long
 def test_a_new_epoch_after_ctrl_c():
     loader = NamedDataLoader(Calls(filled, 8), num_workers=1, persistent_workers=True)
     for batches in interrupted_epochs(loader, KeyboardInterrupt, starts_again=True):
         assert values(batches) == list(range(8))
 
 
+@pytest.mark.long
 def test_a_handlers_timeout_is_the_users_own():
     loader = NamedDataLoader(Calls(filled, 5), num_workers=1, persistent_workers=True)
     for batches in interrupted_epochs(loader, TimeoutError):

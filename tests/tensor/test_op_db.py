@@ -4,6 +4,7 @@ import itertools
 import warnings
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -61,6 +62,7 @@ def _keeps_a_name(op, sample):
     return found if can_keep else None
 
 
+@pytest.mark.long
 def test_every_operator_works_and_only_the_known_ones_drop_names():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

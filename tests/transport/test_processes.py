@@ -31,6 +31,7 @@ def names_left_by(pid):
     return [name for name in os.listdir("/dev/shm") if name.startswith(f"nl{pid:x}")]
 
 
+@pytest.mark.long
 def test_few_descriptors_are_needed(script):
     output = run_python(script("""
         if __name__ == "__main__":
@@ -62,6 +63,7 @@ def test_running_out_of_descriptors_is_an_error(script):
     assert output.splitlines() == ["True", "[1.0, 2.0, 3.0]"]
 
 
+@pytest.mark.long
 def test_too_many_descriptors_in_transit(script):
     output = run_python(script("""
         def restrict(worker):
@@ -79,6 +81,7 @@ def test_too_many_descriptors_in_transit(script):
     assert output.strip() == "True"
 
 
+@pytest.mark.long
 def test_a_small_dev_shm(script, source):
     mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
     container = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
@@ -100,6 +103,7 @@ def test_a_small_dev_shm(script, source):
     assert output.endswith("[]\n")
 
 
+@pytest.mark.long
 def test_memory_that_cannot_be_had_is_an_error(script):
     output = run_python(script("""
         def restrict(worker):
@@ -162,6 +166,7 @@ def assert_ends_quietly(process):
     assert names_left_by(process.pid) == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", START_METHODS)
 def test_workers_exit_when_their_parent_is_killed(script, method):
     process = started(script(ENDLESS.format(method=method, then="time.sleep(600)")))
@@ -169,6 +174,7 @@ def test_workers_exit_when_their_parent_is_killed(script, method):
     assert_ends_quietly(process)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("then", ["time.sleep(600)", "for batch in batches: pass"])
 def test_ctrl_c(script, then):
     process = started(script(ENDLESS.format(method="fork", then=then)))
@@ -183,6 +189,7 @@ def test_exit_in_the_middle_of_an_epoch(script):
     assert process.returncode == 0
 
 
+@pytest.mark.long
 def test_a_script_with_no_main_guard(script):
     path = script("""
         loader = NamedDataLoader(["x" * 10**7], num_workers=1, multiprocessing_context="spawn")
