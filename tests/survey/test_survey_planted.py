@@ -4,8 +4,12 @@ import numpy as np
 import pytest
 from torch.utils.data import IterableDataset
 
-from benchmarks import planted_faults
 from namedloader import Shards, survey
+from support import ROOT
+
+with pytest.MonkeyPatch.context() as patch:  # The benchmarks are not installed with the package.
+    patch.syspath_prepend(ROOT)
+    from benchmarks import planted_faults
 
 UNSEEN = {"red and blue swapped", "another sampling rate"}
 
