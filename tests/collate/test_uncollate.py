@@ -61,7 +61,7 @@ def test_it_inverts_collation(carrier, sizes, parts, side, rounding, batch_dim, 
         if "pair" in parts:  # Otherwise its batch dimension could be the first or the second.
             options["names"]["pair"] = [(None,), None]
             for each in samples:
-                each["pair"][0] = with_names(carrier, each["pair"][0], None)
+                each["pair"][0] = with_names("named", each["pair"][0], None)
     options["as_list"] = [key for key in ("target", "words") if key in samples[0]]
 
     batch = NamedCollate(**options)(samples)

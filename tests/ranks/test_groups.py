@@ -142,15 +142,14 @@ def sibling_groups_with_one_store_prefix_are_not_crossed():
     # This is how split_group leaves sibling groups on torch 2.8 and 2.9.
     c10d._world.pg_map[group] = "gloo", distributed.PrefixStore("9/", c10d._get_default_store())
     time.sleep(0 if rank in (0, 3) else 0.3)
-    assert len(list(NamedDataLoader(Noise(rank), 2, ranks=group, uneven="drop"))) == 2 + 4 * (
-        rank // 2
-    )
+    steps = len(list(NamedDataLoader(Noise(rank), 2, ranks=group, uneven="drop")))
+    assert steps == (3, 7)[rank // 2]  # The ranks of a group share its 6 or 14 batches.
 
 
 def a_group_with_the_fake_backend():
     importlib.import_module("torch.testing._internal.distributed.fake_pg")
     group = distributed.new_group(backend="fake")
-    assert len(list(NamedDataLoader(Noise(distributed.get_rank()), 2, ranks=group))) == 8
+    assert len(list(NamedDataLoader(Noise(distributed.get_rank()), 2, ranks=group))) == 5
 
 
 def a_wrong_network_interface_is_named():
@@ -193,7 +192,7 @@ def tensor_parallel_peers_get_equal_batches():
             NamedDataLoader(NOISY, 2, sampler=weighted, ranks=ranks, index="id"),
             NamedDataLoader(Noise(share), 2, ranks=ranks, index="id", seed=0, num_workers=1),
         ]
-        for loader, steps in zip(loaders, (6, 6, 4), strict=True):
+        for loader, steps in zip(loaders, (6, 6, 3), strict=True):
             with warned() as texts:
                 first, peer, second, its_peer = gathered(list(map(ids, loader)))
             assert (first, second, len(first), texts) == (peer, its_peer, steps, [])
@@ -227,8 +226,8 @@ def the_two_traps():
 
     (text,) = texts_of(sampler=data.DistributedSampler(NOISY))
     assert "same order as in the epoch before" in text
-    (text,) = texts_of(shuffle=True, seed=0)
-    assert "each of the 4 ranks gets the same indices" in text
+    with pytest.raises(ValueError, match="each of the 4 ranks would get the same indices"):
+        texts_of(shuffle=True, seed=0)
     assert texts_of(True, sampler=data.DistributedSampler(NOISY), seed=0) == []
     assert texts_of(shuffle=True) == texts_of(shuffle=True, seed=0, ranks="auto") == []
 
