@@ -16,7 +16,7 @@ from namedloader import Cached, NamedDataLoader
 
 from . import measure
 
-_COUNT, _BATCH_SIZE, _SIZE = 2048, 32, (500, 375)
+_COUNT, _BATCH_SIZE, _SIZE = 1024, 32, (500, 375)
 _SHIPPED = ("astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg")
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _OPTIONS = {"batch_size": _BATCH_SIZE, "num_workers": measure.WORKERS, "persistent_workers": True}
