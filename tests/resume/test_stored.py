@@ -1,6 +1,7 @@
 """The stored form: through torch.distributed.checkpoint, and after damage."""
 
 import copy
+import inspect
 import itertools
 import sys
 
@@ -115,6 +116,8 @@ def test_a_state_with_arrays_goes_through_a_distributed_checkpoint(tmp_path):
 
 @pytest.mark.parametrize("make", [WithTensor, lambda: Shards(["a", "b"], lambda _: range(40))])
 def test_cached_staging_finds_one_shape_in_every_state(make, tmp_path):
+    if "no_dist" not in inspect.signature(dcp.async_save).parameters:
+        pytest.skip("this torch saves in the background only with a process group")
     loader, later = NamedDataLoader(make(), 2), NamedDataLoader(make(), 2)
     writer = dcp.FileSystemWriter(tmp_path, cache_staged_state_dict=True)
     batches = iter(loader)

@@ -55,6 +55,7 @@ class Label(torch.Tensor):
 def unchecked(request, monkeypatch):
     """A test that counts the samples that are made leaves out those that are made as a check."""
     if "checked" not in request.node.name:
+        request.getfixturevalue("forks")  # Only a forked worker inherits the patch.
         monkeypatch.setattr(Cached, "_is_checked", lambda *_: False)
 
 
