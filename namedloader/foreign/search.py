@@ -94,7 +94,10 @@ def _is_searched(items: Collection[object]) -> bool:
 
 def _used_by(path: str, value: object) -> list[Found]:
     """Return what an object holds, and what its code refers to."""
-    if type(value).__module__.split(".")[0] == "torch" and members_of(value):
+    module = type(value).__module__
+    if not isinstance(module, str):  # It is a function that Cython has compiled.
+        return []
+    if module.partition(".")[0] == "torch" and members_of(value):
         return []
     if type(value) is types.FunctionType:
         return _referred_to(value)

@@ -116,7 +116,7 @@ class _Digester:
                     used += [vars(value)[name] for name in names if name in vars(value)]
 
     def _is_library(self, module: str | None) -> bool:
-        if module is None or module in _SCRIPT:
+        if not isinstance(module, str) or module in _SCRIPT:
             return False
         if module.partition(".")[0] in sys.stdlib_module_names:
             return True
