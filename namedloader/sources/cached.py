@@ -128,21 +128,21 @@ class Cached(Transforming, Dataset[Any], Wrapper):
 
     def _read(self, position: int) -> Work[object]:
         if self._store is None and not self._is_opening:
-            self._is_opening = True  # Meanwhile, concurrent reads go past the cache.
+            # Finding a shared store takes a while. Meanwhile, concurrent reads go past the cache.
+            self._is_opening = self._is_shared()
             try:
                 with self._own.noting():
                     self._store = self._noted_store() or (yield from self._found_store())
             finally:
                 self._is_opening = False
-        store = self._store
-        if store is not None and (data := store.get(position)) is not None:
+        if self._store is not None and (data := self._store.get(position)) is not None:
             return self._decode(data)
         before = global_marks()
         if (sample := (yield position)) is None:  # A failed read may succeed next time.
             return None
         made = encoded(sample, "sample", position)
-        if store is not None and store.has_room(len(made)):
-            yield from self._keep(store, position, made, before != global_marks())
+        if self._store is not None and self._store.has_room(len(made)):
+            yield from self._keep(self._store, position, made, before != global_marks())
         # The dataset may still hold the sample itself.
         return sample if self.transform is None else self._decode(made)
 
@@ -169,6 +169,10 @@ class Cached(Transforming, Dataset[Any], Wrapper):
 
     # ---- finding the store ----
 
+    def _is_shared(self) -> bool:
+        """Whether other runs or ranks may use the same store."""
+        return self._folder is not None or global_ranks().world_size > 1
+
     def _noted_store(self) -> SampleStore | None:
         if (note := self._own.read_note()) is None:
             return None
@@ -185,7 +189,7 @@ class Cached(Transforming, Dataset[Any], Wrapper):
     def _found_store(self) -> Work[SampleStore]:
         store, samples = self._own, dict[int, Encoded]()
         store.update(lambda header: header._replace(limit=max(header.limit, self._limit)))
-        if self._limit and (self._folder is not None or global_ranks().world_size > 1):
+        if self._limit and self._is_shared():
             samples = yield from self._key_samples()
         if samples or self._folder is not None:
             decoded = [(at, self._decode(bytearray(data))) for at, data in samples.items()]

@@ -369,6 +369,20 @@ def test_an_asynchronous_dataset(tmp_path, workers):
     assert cached.dataset.made() == list(range(12))
 
 
+def test_a_thread_keeps_its_sample_while_another_still_opens_the_cache(tmp_path, monkeypatch):
+    cached, found_store = Cached(Logged(tmp_path)), Cached._found_store
+
+    def overtaken(self):
+        monkeypatch.setattr(Cached, "_found_store", found_store)
+        (other := threading.Thread(target=cached.__getitem__, args=(1,))).start()
+        other.join()
+        return found_store(self)
+
+    monkeypatch.setattr(Cached, "_found_store", overtaken)
+    assert_same([cached[0], cached[1]], [filled(0), filled(1)])
+    assert cached.dataset.made() == [0, 1]
+
+
 def test_a_read_that_failed_is_tried_again():
     outcomes = iter([OSError("busy"), None, 7])
 
