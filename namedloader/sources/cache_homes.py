@@ -1,7 +1,7 @@
 """Finds the file that a cache shares with other ranks, or with later runs.
 
-A file is found by a *key*: a digest of a few of the dataset's samples. So two datasets never meet
-in one file, and a dataset that has changed gets a new one.
+A file is found by a *key*: a digest of a few of the dataset's samples, and of its tables of paths
+and labels. So two datasets never meet in one file, and a dataset that has changed gets a new one.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from filelock import FileLock
 
 from .sample_store import VERSION, SampleStore
+from .sample_tables import digest_of_tables
 from .shared_file import SharedFile
 from .store.code_digest import digest_of_code
 from .store.entries import entry_folder
@@ -24,7 +25,8 @@ _LAUNCH = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", 
 
 
 def key_of(dataset: object, length: int, samples: Sequence[object]) -> str:
-    return digest_of_code((VERSION, type(dataset).__qualname__, length, samples))
+    tables = digest_of_tables(dataset)
+    return digest_of_code((VERSION, type(dataset).__qualname__, length, samples, tables))
 
 
 def made_folder(path: str | os.PathLike[str]) -> str:

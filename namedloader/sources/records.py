@@ -101,6 +101,10 @@ class Records(Transforming, Dataset[Any]):
         indexed, number = self._find(index)
         return indexed.file.name, number
 
+    def _file_versions(self) -> list[str]:
+        """One name for each file, which changes with that file and with `read`."""
+        return [os.path.basename(indexed.entry_path) for indexed in self._files]
+
     def _digest(self) -> str:
         """Changes with the files' names below their common folder, their sizes and their ends."""
         return f"{self._counted_files()}, {self._identity}"

@@ -2,16 +2,22 @@
 
 import asyncio
 import copy
+import dataclasses
 import multiprocessing
+import operator
 import os
 import random
 import sys
+import threading
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from namedloader import Cached, NamedDataLoader, named
+from namedloader import Cached, NamedDataLoader, Records, SharedList, named
 from support import assert_same, run_python, torchrun, write_script
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs Linux or macOS")
@@ -78,6 +84,86 @@ def test_a_changed_dataset_gets_no_stale_sample(change, tmp_path, workers, monke
     run(Scaled(tmp_path), tmp_path)
     assert run(Scaled(tmp_path, **change), tmp_path, num_workers=workers) > COUNT
     assert run(Scaled(tmp_path, **change), tmp_path) == 64
+
+
+@dataclasses.dataclass
+class Annotation:
+    label: int
+    tags: frozenset = frozenset("abc")
+
+
+def as_frame(labels):
+    return pd.DataFrame({"path": map(Path, map(str, labels)), "label": labels})
+
+
+# For each kind of table, how it is made from the labels and how a label is read from it.
+TABLES = {
+    "list": (list, operator.getitem),
+    "dict": (lambda labels: dict(enumerate(labels)), operator.getitem),
+    "array": (np.array, operator.getitem),
+    "tensor": (torch.tensor, operator.getitem),
+    "small tensors": (lambda labels: list(torch.tensor(labels)), operator.getitem),
+    "shared": (SharedList, operator.getitem),
+    "paths": (lambda labels: [Path(str(n)) for n in labels], lambda t, at: t[at].name),
+    "dataclasses": (lambda labels: list(map(Annotation, labels)), lambda t, at: t[at].label),
+    "data frame": (as_frame, lambda table, at: table["label"][at]),
+    "series": (pd.Series, operator.getitem),
+}
+
+
+class Labelled(Dataset):
+    def __init__(self, kind, labels):
+        make, self.read = TABLES[kind]
+        self.table, self.itself = make(labels), self
+
+    def __len__(self):
+        return len(self.table)
+
+    def __getitem__(self, index):
+        return int(self.read(self.table, index))
+
+
+@pytest.fixture
+def few_compared(monkeypatch):
+    """No sample is compared at random, so chance cannot find a change."""
+    monkeypatch.setattr("namedloader.sources.cached._MOST_COMPARED", 0)
+
+
+@pytest.mark.parametrize("kind", TABLES)
+@pytest.mark.parametrize(
+    "wrap", [lambda dataset: dataset, lambda dataset: ConcatDataset([dataset])]
+)
+def test_one_corrected_label_is_noticed(kind, wrap, tmp_path, few_compared):
+    labels = [0] * 200
+    for labels[101] in (0, 7, 7):
+        assert list(Cached(wrap(Labelled(kind, labels)), path=tmp_path)) == labels
+    assert len(list(tmp_path.glob("*.samples"))) == 2
+
+
+def test_so_is_one_other_index_of_a_subset(tmp_path, few_compared):
+    indices = list(range(200))
+    for indices[101] in (101, 999):
+        assert list(Cached(Subset(range(1000), indices), path=tmp_path)) == indices
+
+
+def test_so_is_one_changed_line_of_records(tmp_path, few_compared):
+    lines, file = ["a" * 500] * 2000, tmp_path / "lines.txt"
+    for date, lines[1001] in enumerate(["a" * 500, "b" * 500]):
+        file.write_text("\n".join(lines))
+        os.utime(file, (date, date))
+        assert list(Cached(Records(file), path=tmp_path / "cache")) == lines
+
+
+def test_a_table_may_hold_anything(tmp_path):
+    odd = [threading.Lock(), b"bytes", {(1, 2): 3}, np.zeros((99, 99)), 1j, []]
+    odd[-1].append(odd[-1])
+    for _ in range(2):
+        dataset = Labelled("list", range(len(odd)))
+        dataset.odd, dataset.lock, dataset.number = odd, threading.Lock(), np.array(3)
+        dataset.sparse = torch.eye(len(odd)).to_sparse()
+        dataset.absent = torch.empty(len(odd), device="meta")
+        assert list(Cached(dataset, path=tmp_path)) == list(range(len(odd)))
+    assert len(list(tmp_path.glob("*.samples"))) == 1
 
 
 def test_two_datasets_may_share_a_folder(tmp_path):
