@@ -6,7 +6,9 @@ taken. That is wrong for a loader without a length, and on another number of ran
 
 from __future__ import annotations
 
+import json
 import math
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..foreign.inspection import is_stateful, length_of
@@ -15,8 +17,9 @@ from ..ranks import global_ranks
 from ..run.checkpoint import load_state
 from ..run.history import History
 from . import state_files
-from .accelerate import is_prepared
+from .accelerate import is_prepared, refuses_rebuild
 from .misfits import load_unless_replaced
+from .rebuilds import REAPPLIED
 
 _ADVICE = "To start the epoch afresh, pass ignore_data_skip=True to the TrainingArguments."
 
@@ -37,6 +40,7 @@ class ResumingTrainer:
     _epoch_loader: Any = None  # The loader that the present epoch iterates.
     _loaded_place: Place | None = None
     __checkpoint: str | None = None
+    __stream_place: Place | None = None  # Where to skip to, in a stream that has no usable state.
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         self.__checkpoint = kwargs.get("resume_from_checkpoint")
@@ -47,6 +51,8 @@ class ResumingTrainer:
         is_wanted = self.__checkpoint is not None and not args.ignore_data_skip
         saved = state_files.read(self.__checkpoint or "", 0) if is_wanted else None
         self._loaded_place = place = saved and _resumed(dataloader, saved, args)
+        must_skip = is_wanted and place is None and _is_skipped_by_trainer(dataloader)
+        self.__stream_place = _counted_place(self.__checkpoint or "", args) if must_skip else None
         if saved is None or place is None or place.left is None:
             return values
         # The steps so far may have been of another size, so both limits count on from this place.
@@ -60,7 +66,8 @@ class ResumingTrainer:
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
         counted = super()._init_training_state(*args, **kwargs)  # type: ignore[misc]
-        return counted if self._loaded_place is None else self._loaded_place[:2]
+        place = self._loaded_place or self.__stream_place
+        return counted if place is None else place[:2]
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
         place, self._epoch_loader = self._loaded_place, kwargs.get("train_dataloader")
@@ -90,6 +97,24 @@ def _resumes_by_state(prepared: Any) -> bool:
         return not is_dispatched
     can_return = plan.ordering.seed is not None or is_stateful(base.dataset)
     return not plan.source.follows_sampler and can_return
+
+
+def _is_skipped_by_trainer(prepared: Any) -> bool:
+    """Whether it is a loader without a length, whose batches the Trainer's own code will skip."""
+    base = getattr(prepared, "base_dataloader", prepared)
+    return length_of(prepared) is None and not refuses_rebuild(base, *REAPPLIED)
+
+
+def _counted_place(checkpoint: str, args: Any) -> Place | None:
+    """Without a length, the Trainer records the epoch's number plus a fraction: the batches of that
+    epoch over those of the whole run. Its own resume would begin in the first epoch regardless."""
+    path = Path(checkpoint, "trainer_state.json")
+    state = json.loads(path.read_bytes()) if path.exists() else {}
+    if (state.get("epoch") or 0) <= 1:
+        return None
+    epoch = math.ceil(state["epoch"]) - 1
+    batches = state["max_steps"] * args.gradient_accumulation_steps
+    return Place(epoch, round((state["epoch"] - epoch) * batches), None)
 
 
 def _resumed(prepared: Any, saved: state_files.Saved, args: Any) -> Place | None:

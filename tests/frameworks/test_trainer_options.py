@@ -190,6 +190,34 @@ def check_training(folder):
             trained(folder / "later", rows, {"uneven": "keep"})
 
 
+class Rotating(IterableDataset):
+    """Each epoch has its own order, and there is no state to save."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return (exact((index + 5 * self.epoch) % 24) for index in range(24))
+
+
+def check_a_stream_past_its_first_epoch(folder):
+    def seen(name, accumulates, options, start=None):
+        trainer = trainer_of(folder / name, dataset=Rotating(), steps=15, loader_options=options)
+        trainer.args.gradient_accumulation_steps = accumulates
+        trainer.train(start and str(folder / "whole" / f"checkpoint-{start}"))
+        trainer.accelerator.wait_for_everyone()
+        return trainer.model.seen
+
+    batches = 6 // trainer_of(folder).args.world_size
+    for accumulates, options in ((1, {}), (4, {}), (1, {"seed": 5})):
+        whole, steps = seen("whole", accumulates, options), -(-batches // accumulates)
+        for step in (2, 6, 8, 12):
+            done = step // steps * batches + step % steps * accumulates
+            assert seen("later", accumulates, options, step) == whole[done:], (accumulates, step)
+
+
 def check_evaluation(folder):
     rows, budget = Calls(exact, 21), Budget("t", 12, sizes=SIZES)
 
@@ -231,6 +259,7 @@ def check_evaluation(folder):
 def check_all(folder):
     with warned() as texts:
         check_training(folder)
+        check_a_stream_past_its_first_epoch(folder)
         check_evaluation(folder)
     assert not [text for text in texts if "the same" in text], texts
 
