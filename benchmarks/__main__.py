@@ -1,4 +1,5 @@
 import argparse
+import multiprocessing
 import os
 import platform
 import warnings
@@ -86,7 +87,14 @@ def main():
     versions = f"torch {torch.__version__}, Python {platform.python_version()}"
     print(f"{versions}, {platform.system()} {platform.machine()}, {os.cpu_count()} cores")
     for name in options.sections or SECTIONS:
-        SECTIONS[name].run(options)
+        # The libraries and the memory that one section leaves behind would slow the next.
+        process = multiprocessing.get_context("fork").Process(
+            target=SECTIONS[name].run, args=(options,)
+        )
+        process.start()
+        process.join()
+        if process.exitcode:
+            raise SystemExit(f"The section {name} has failed.")
 
 
 if __name__ == "__main__":
