@@ -3,7 +3,6 @@
 import functools
 import itertools
 import tempfile
-import warnings
 
 import torch
 
@@ -29,7 +28,8 @@ def _cases(package):
 
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
-            return itertools.cycle(documents)
+            info = torch.utils.data.get_worker_info()
+            return itertools.cycle(documents[info.id :: info.num_workers] if info else documents)
 
     def endless(source):
         return package.Mix({"all": (source, 1)}, until="never")
@@ -49,7 +49,6 @@ def _cases(package):
 
 
 def run(options):
-    warnings.filterwarnings("ignore", "the stream gives workers")
     with tempfile.TemporaryDirectory() as folder:
         last = release_at(LAST_RELEASE, "last", folder)
     if last is None:

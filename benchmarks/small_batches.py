@@ -2,7 +2,7 @@
 
 import itertools
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from namedloader import NamedDataLoader
 
@@ -11,7 +11,8 @@ from . import measure
 
 class Counting(IterableDataset):
     def __iter__(self):
-        return itertools.count()
+        info = get_worker_info()
+        return itertools.count(info.id, info.num_workers) if info else itertools.count()
 
 
 def run(options):
