@@ -54,6 +54,7 @@ def work(
     # Ctrl-C reaches every process of the group, but what it means is for the main one to say.
     signal.signal(signal.SIGINT, lambda *_: None)
     gc.freeze()  # Or each full collection would walk, and so copy, all that a fork has inherited.
+    gc.enable()  # The main process has paused the collector for the fork.
     if STACK_SIGNAL is not None:
         faulthandler.register(STACK_SIGNAL, stacks.fileno())
         os.register_at_fork(after_in_child=connection.close)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import re
 import selectors
@@ -56,7 +57,11 @@ class _Worker:
         )
         link.send_status((0, STARTING))
         record_file_offsets()
+        was_collecting = gc.isenabled()
         try:
+            # A forked worker must not collect our garbage before it has frozen it. The destructor
+            # of a process group, for example, joins threads that the worker does not have.
+            gc.disable()
             process.start()
         except Exception as error:
             # The path begins with the part of the recipe that holds the user's argument.
@@ -68,6 +73,9 @@ class _Worker:
                     "worker_method='thread'.",
                 )
             raise
+        finally:
+            if was_collecting:
+                gc.enable()
         self.process = process
         link.far_end.close()
         self._far_stacks.close()
