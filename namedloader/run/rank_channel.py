@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from enum import IntEnum
@@ -51,6 +53,17 @@ class _Round(NamedTuple):
 _OPEN_ROUNDS: dict[int, _Round] = {}
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_OPEN_ROUNDS))
 
+# The destructor also joins the group's threads. A forked child lacks those threads, and would crash
+# or hang if it collected a discarded loader. So each child holds on to every channel it inherits.
+_CHANNELS: weakref.WeakSet[Channel] = weakref.WeakSet()
+_HELD_OVER_FORKS: list[list[Channel]] = []
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_HELD_OVER_FORKS))
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _HELD_OVER_FORKS.append(list(_CHANNELS)),
+        after_in_parent=_HELD_OVER_FORKS.pop,
+    )
+
 
 class Channel:
     """Making one waits for the other ranks to make theirs."""
@@ -60,6 +73,7 @@ class Channel:
         self._serial = 0
         self._unread: deque[_Round] = deque()  # They outlast an interrupt.
         self._left: set[int] = set()  # The serials of the loops that some rank has left.
+        _CHANNELS.add(self)
         store = new_store(group)
         try:
             self._gloo = separate_gloo_group(group, store)

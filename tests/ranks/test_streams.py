@@ -14,7 +14,7 @@ import pytest
 import torch
 from launching import gathered, launch, run_scenarios
 from torch import distributed, nn
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from namedloader import NamedDataLoader, Shards, named, names_of
 from support import identity, warned
@@ -310,6 +310,19 @@ def filler_does_not_count_against_a_length():
     assert texts == []
 
 
+def a_discarded_loader_does_not_harm_the_workers_of_torchs_loader():
+    gc.disable()  # The discarded loaders are then still there at the fork.
+    for _ in range(3):
+        cycle = [loader_of((4, 4, 4))]
+        assert len(list(cycle[0])) == 2
+        cycle.append(cycle)
+    del cycle
+    options = {"multiprocessing_context": "fork", "worker_init_fn": lambda _: gc.collect()}
+    stock = DataLoader(range(4), 4, num_workers=1, timeout=30, **options)
+    assert [batch.tolist() for batch in stock] == [[0, 1, 2, 3]]
+    gc.enable()
+
+
 SCENARIOS = [
     ranks_end_together,
     kept_ranks_differ,
@@ -320,6 +333,7 @@ SCENARIOS = [
     one_stream_raises,
     a_rank_keeps_the_iterator_that_it_has_left,
     a_rank_drops_its_loader_within_a_step,
+    a_discarded_loader_does_not_harm_the_workers_of_torchs_loader,
     every_rank_peeks,
     one_rank_peeks,
     a_checkpoint_after_one_rank_has_left_loses_nothing,
