@@ -76,11 +76,11 @@ def test_so_does_another_interpreter_with_spawned_workers(tmp_path):
 
 @pytest.mark.parametrize(
     "change",
-    [{"scale": 2}, {"changed": range(500, 1000)}, {"changed": range(980, 1000)}],
+    [{"scale": 2}, {"changed": range(500, 1000)}, {"changed": range(960, 1000)}],
     ids=["all", "half", "a stretch that the key misses"],
 )
-def test_a_changed_dataset_gets_no_stale_sample(change, tmp_path, workers, monkeypatch):
-    monkeypatch.setattr("secrets.randbelow", lambda bound: bound // 3)
+def test_a_changed_dataset_gets_no_stale_sample(change, tmp_path, workers):
+    """From any random start the compared samples are at most 35 apart, so one is changed."""
     run(Scaled(tmp_path), tmp_path)
     assert run(Scaled(tmp_path, **change), tmp_path, num_workers=workers) > COUNT
     assert run(Scaled(tmp_path, **change), tmp_path) == 64
