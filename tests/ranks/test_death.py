@@ -98,7 +98,7 @@ def test_a_restart_by_torchrun_finds_no_stale_key(tmp_path):
         if (rank, attempt) == (1, "0"):
             time.sleep(1)
             os._exit(1)
-        print("steps", len(list(loader)))
+        print(f"steps {len(list(loader))}")  # In one piece, since the ranks share the output.
         distributed.barrier()
     """
     output = run_python(*torchrun(), "--max-restarts=1", write_script(tmp_path, script))
